@@ -12,7 +12,7 @@ from dialogym.corpus.conversation import Conversation
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.exclusion import without_dialogues
 from dialogym.corpus.neighbours import find_neighbours
-from dialogym.corpus.prepare import build_corpus
+from dialogym.corpus.prepare import SplitCorpus, build_corpus
 from dialogym.corpus.readers import read_conversations
 from dialogym.corpus.retrieval import QueryRetriever, SimilarTurns, Words
 from dialogym.corpus.search import Index
@@ -176,3 +176,11 @@ def test_a_cache_that_cannot_be_written_is_named_with_its_variable(toy, tmp_path
     with pytest.raises(DialogymError, match=r"cache folder .*full: .* DIALOGYM_CACHE"):
         cached_corpus(Settings.resolve(toy))
     assert not [path for path in (tmp_path / "full").iterdir() if path.is_dir()]
+
+
+def test_the_commonest_tokens_ignore_case_and_other_turns_and_a_tie_goes_to_the_first():
+    talk = Conversation(["late late late late", "tea Milk late", "milk jam tea MILK"])
+    read = SplitCorpus([talk], Settings(near_copy=1), Progress(), None)
+    found = [read.commonest_tokens(np.array([1, 2]), most) for most in (1, 2, 3, 9)]
+    assert found == [{"milk"}, {"milk", "tea"}, {"milk", "tea", "late"}, {"milk", "tea", "late", "jam"}]
+    assert read.commonest_tokens(np.array([2]), 2) == {"milk", "jam"}

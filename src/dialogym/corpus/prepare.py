@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -78,12 +78,11 @@ class SplitCorpus:
                 if len(texts) > first and own:
                     quadruples.extend((first, len(texts)))
                 first_turn.extend([len(texts)] * len(turns))
-                for text in turns:
-                    words = split_cased(text)
-                    texts.append(text.encode())
-                    tokens.append([*map(numbers.__getitem__, words)])
-                    keys.append(text_key(text))
-                    fits.append(self._is_fit(text, words))
+                words, encoded = [*map(split_cased, turns)], [*map(str.encode, turns)]
+                texts.add(b"".join(encoded), map(len, encoded))
+                tokens.add([*map(numbers.__getitem__, chain.from_iterable(words))], map(len, words))
+                keys.extend(map(text_key, turns))
+                fits.extend(map(self._is_fit, turns, words))
         self.texts, self.tokens, self.spellings = texts.finish(), tokens.finish(), list(numbers)
         self.first_turn, self.quadruples = np.asarray(first_turn), np.asarray(quadruples).reshape(-1, 2)
         self._starts, self._owners, self._fits = np.asarray(starts), np.asarray(owners), np.asarray(fits, bool)
@@ -131,14 +130,16 @@ class SplitCorpus:
 
     def commonest_tokens(self, turns: np.ndarray, most: int) -> frozenset[str]:
         """In lower case. Of two that are as common, the one that comes first is taken."""
-        chosen, by_number, by_word = np.zeros(len(self.tokens), dtype=bool), Counter[int](), Counter[str]()
+        chosen, by_word = np.zeros(len(self.tokens), dtype=bool), Counter[str]()
         chosen[turns] = True
+        times, first = np.zeros(len(self.spellings), np.int64), np.full(len(self.spellings), len(self.tokens.values))
         for start in range(0, len(chosen), _SAMPLED_TURNS):
             offsets = self.tokens.offsets[start : start + _SAMPLED_TURNS + 1]
-            is_chosen = chosen[start : start + _SAMPLED_TURNS].repeat(np.diff(offsets))
-            by_number.update(self.tokens.values[offsets[0] : offsets[-1]][is_chosen].tolist())
-        for number, times in by_number.items():
-            by_word[self.spellings[number].lower()] += times
+            places = offsets[0] + np.flatnonzero(chosen[start : start + _SAMPLED_TURNS].repeat(np.diff(offsets)))
+            np.add.at(times, self.tokens.values[places], 1)
+            np.minimum.at(first, self.tokens.values[places], places)
+        for number in first.argsort()[: np.count_nonzero(times)].tolist():
+            by_word[self.spellings[number].lower()] += int(times[number])
         return frozenset(word for word, _ in by_word.most_common(most))
 
     def _are_among(self, pairs: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -228,7 +229,7 @@ def build_corpus(
             f"Read {len(read.quadruples):,} ready quadruples. "
             f"{read.counts['quadruples_left_out']:,} retrieve a held-out, empty or long response."
         )
-    turns = np.union1d(read.trained, read.trained + 1)
+    turns = np.flatnonzero(np.bincount(np.concatenate([read.trained, read.trained + 1])))
     stop_words = read.commonest_tokens(turns, _STOP_WORDS) if stop_words is None else stop_words
     if not vocabulary:
         counted = (read.tokens[turn].tolist() for turn in progress.track("Count the words", turns, len(turns)))

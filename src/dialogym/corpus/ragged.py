@@ -4,6 +4,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ class Ragged:
 
 
 class RaggedWriter:
-    """Takes rows one by one. Many values go to a nameless file in `folder`, and come back memory-mapped."""
+    """Takes a few rows at a time. Many values go to a nameless file in `folder`, and come back memory-mapped."""
 
     def __init__(self, typecode: str, folder: Path | None = None) -> None:
         self._values, self._offsets, self._written = array(typecode), array("q", [0]), 0
@@ -47,14 +48,15 @@ class RaggedWriter:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
-    def append(self, row: Iterable[int]) -> None:
-        if isinstance(row, bytes) and self._values.itemsize == 1:  # `extend` would take them one by one
-            self._values.frombytes(row)
-        else:
-            self._values.fromlist(row if isinstance(row, list) else [*row])
-        self._offsets.append(self._written + len(self._values))
+    def add(self, values: bytes | list[int], lengths: Iterable[int]) -> None:
+        """Some rows, given as all their values in one run. Bytes are for a writer of bytes."""
+        self._offsets.extend(accumulate(lengths, initial=self._offsets.pop()))
+        self._values += array(self._values.typecode, values)
         if len(self._values) > _IN_MEMORY:
             self._spill()
+
+    def append(self, row: Iterable[int]) -> None:
+        self.add(values := [*row], [len(values)])
 
     def extend(self, rows: Iterable[Iterable[int]]) -> "RaggedWriter":
         for row in rows:
