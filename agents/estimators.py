@@ -71,11 +71,9 @@ class Drawn(NamedTuple):
 
     def log_probability(self) -> tuple[Tensor, Tensor]:
         """The token's, whose value is exact, and an estimate of the entropy."""
-        common, rare, weight = self._log_chances()
-        chances = common.exp()
-        mean_logit = (chances * self.common).sum(1) + (weight * self.rare).sum(1)
-        entropy = -common.mul_(chances).sum(1) - (weight * rare).sum(1)
-        return _valued(self.token - mean_logit, self.token_chance.log()), entropy
+        common, _, weight = self._log_chances()
+        lead = self.token - (common.exp_() * self.common).sum(1) - (weight * self.rare).sum(1)  # over the mean logit
+        return _valued(lead, self.token_chance.log()), lead.detach() - self.token_chance.log()
 
     def kl(self, anchor_common: Tensor, anchor_rare: Tensor) -> Tensor:
         """From the anchor's logits of the same words. Its value is an estimate, which is 0 where the two agree."""

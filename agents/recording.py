@@ -78,4 +78,4 @@ class Recording:
         common.detach()[:, :END] = BANNED  # as in `Responder.policy_logits`
         common.detach()[:, END] += BANNED * first
         vectors = layer.weight.index_select(0, words.flatten()).unflatten(0, words.shape)
-        return common, (vectors * features[:, None]).sum(-1) + bias.gather(0, words.flatten()).view_as(words)
+        return common, features[:, None].bmm(vectors.mT)[:, 0] + bias.gather(0, words.flatten()).view_as(words)

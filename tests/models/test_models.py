@@ -28,17 +28,23 @@ def test_skeletons_and_actions():
     assert with_end(ids).tolist() == [[5, 6, END], [7, 8, 9]]
 
 
-def test_the_two_way_encoder_equals_torchs_on_unpadded_rows():
-    ours, theirs = BiEncoder(3, 4, layers=2), torch.nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True)
+@pytest.mark.parametrize(("cell", "kind"), [("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU)])
+def test_the_two_way_encoder_and_its_gradients_equal_torchs_on_unpadded_rows(cell, kind):
+    ours, theirs = BiEncoder(3, 4, layers=2, cell=cell), kind(3, 4, 2, batch_first=True, bidirectional=True)
+    twins = {}
     for layer in range(2):
         for suffix, network in (("", ours.forwards[layer]), ("_reverse", ours.backwards[layer])):
             for name, weight in network.named_parameters():
-                getattr(theirs, f"{name[:-1]}{layer}{suffix}").data.copy_(weight)
-    inputs = torch.randn(2, 5, 3)
+                twins[weight] = getattr(theirs, f"{name[:-1]}{layer}{suffix}")
+                twins[weight].data.copy_(weight)
+    inputs, slopes = torch.randn(2, 5, 3), torch.randn(3, 8)
     states, final = ours(inputs, torch.tensor([3, 0]))
-    wanted, (hidden, _) = theirs(inputs[:1, :3])
-    torch.testing.assert_close(states[0, :3], wanted[0])
-    torch.testing.assert_close(final, torch.stack([hidden[2:].flatten(), torch.zeros(8)]))
+    wanted = theirs(inputs[:1, :3])[0][0]
+    torch.testing.assert_close(states[0, :3], wanted)
+    torch.testing.assert_close(final, torch.stack([torch.cat([wanted[-1, :4], wanted[0, 4:]]), torch.zeros(8)]))
+    torch.testing.assert_close(
+        torch.autograd.grad(states[0, :3], [*twins], slopes), torch.autograd.grad(wanted, [*twins.values()], slopes)
+    )
 
 
 def test_the_edit_vector_follows_equations_1_and_2():

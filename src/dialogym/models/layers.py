@@ -1,5 +1,6 @@
 """Parts that the networks share."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -34,11 +35,30 @@ class BiEncoder(nn.Module):
 
         for layer, (forwards, backwards) in enumerate(zip(self.forwards, self.backwards, strict=True)):
             inputs = self.dropout(inputs) if layer else inputs
-            ahead, behind = recur(forwards, inputs)[0], recur(backwards, mirror(inputs))[0]
+            if isinstance(forwards, nn.GRU) and inputs.is_cpu and not torch.is_autocast_enabled("cpu"):
+                ahead, behind = _side_by_side([forwards, backwards], torch.stack([inputs, mirror(inputs)]))
+            else:
+                ahead, behind = recur(forwards, inputs)[0], recur(backwards, mirror(inputs))[0]
             inputs = torch.cat([ahead, mirror(behind)], -1)
         last = starts + (lengths - 1).clamp(min=0)
         final = torch.cat([states.flatten(0, 1).index_select(0, last) for states in (ahead, behind)], -1)
         return inputs, final * (lengths > 0)[:, None]
+
+
+def _side_by_side(grus: Sequence[nn.Module], inputs: Tensor) -> Tensor:
+    """The states of G one-layer GRUs, for their inputs [G, B, L, width].
+
+    PyTorch has no fused GRU for the CPU, so a step costs what its calls cost. Here the GRUs share each call.
+    """
+    reading, recurring, bias, own_bias = map(torch.stack, zip(*(gru.parameters() for gru in grus), strict=True))
+    read = bias[:, None].baddbmm(inputs.flatten(1, 2), reading.mT).unflatten(1, inputs.shape[1:3])
+    recurring, own_bias, units = recurring.mT.contiguous(), own_bias[:, None], recurring.shape[2]
+    states = [inputs.new_zeros(*inputs.shape[:2], units)]
+    for gates, new in zip(*(part.unbind(2) for part in read.split(2 * units, -1)), strict=True):
+        own_gates, own_new = own_bias.baddbmm(states[-1], recurring).split(2 * units, -1)
+        reset, update = (gates + own_gates).sigmoid_().chunk(2, -1)
+        states.append(new.addcmul(reset, own_new).tanh_().lerp(states[-1], update))
+    return torch.stack(states[1:], 2)
 
 
 def recur(network: nn.Module, inputs: Tensor, state: tuple[Tensor, ...] | None = None) -> tuple[Tensor, Any]:

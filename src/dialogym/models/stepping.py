@@ -187,16 +187,17 @@ def _lstm_backward(
     taken: _Step, recurrent: Tensor, rows: Tensor, sizes: list[int], of_hiddens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the gates before their sigmoid [N, 4 units], and of the first hidden state."""
-    of_gates, recurrent = torch.empty_like(taken.gates), recurrent.T.contiguous()
+    entering, forgetting, candidate, leaving = taken.gates.chunk(4, 1)
+    # Each gate's slope is known before the loop, but for the gradient of the cell or, for the last gate, of the state.
+    slopes = torch.cat([2 * candidate - 1, taken.cell_before, 2 * entering, taken.squashed_cell], 1)
+    of_gates = torch.ops.aten.sigmoid_backward(slopes, taken.gates)
+    cell_slopes, recurrent = torch.ops.aten.tanh_backward(leaving, taken.squashed_cell), recurrent.T.contiguous()
     later_hidden, later_cell = of_hiddens.new_zeros(2, sizes[0], of_hiddens.shape[1])
-    by_token = rows, taken.gates, taken.cell_before, taken.squashed_cell, of_hiddens, of_gates
-    steps = list(zip(*(values.split(sizes) for values in by_token), strict=True))
-    for live, gates, cell_before, squashed, of_hidden, of_step in reversed(steps):
-        entering, forgetting, candidate, leaving = gates.chunk(4, 1)
+    steps = zip(*(values.split(sizes) for values in (rows, forgetting, cell_slopes, of_hiddens, of_gates)), strict=True)
+    for live, kept, cell_slope, of_hidden, of_step in reversed(list(steps)):
         of_hidden.add_(later_hidden.index_select(0, live))
-        of_cell = later_cell.index_select(0, live).addcmul_(of_hidden * leaving, 1 - squashed.square())
-        parts = of_cell * (2 * candidate - 1), of_cell * cell_before, of_cell * (2 * entering), of_hidden * squashed
-        torch.cat(parts, 1, out=of_step).mul_(gates.addcmul(gates, gates, value=-1))
+        of_cell = later_cell.index_select(0, live).addcmul_(of_hidden, cell_slope)
+        of_step.mul_(torch.cat([of_cell, of_cell, of_cell, of_hidden], 1))
         later_hidden.index_copy_(0, live, of_step @ recurrent)
-        later_cell.index_copy_(0, live, of_cell * forgetting)
+        later_cell.index_copy_(0, live, of_cell.mul_(kept))
     return of_gates, later_hidden
