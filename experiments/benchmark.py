@@ -17,7 +17,6 @@ from dialogym.reports.terminal import console
 from dialogym.settings import RewardSettings, RunSettings
 
 _PARTS = ("startup", "environments", "trainers", "arithmetic", "profile")
-_RACERS = {"ours": "ours, both agents", "alone": "ours, the generator alone", "ppo": "Stable-Baselines3 PPO"}
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -103,9 +102,11 @@ def _print(results: Mapping[str, Any]) -> None:
             table.add_row(env_id, f"{row['twin']:,.0f}", f"{row['sync']:,.0f}", f"{row['ratio']:.1f}")
         screen.print(table)
     if race := results.get("trainers"):
+        from dialogym.benchmarks.speed import RACERS
+
         heads = "episodes a second", "gain in reward", f"seconds to {race['gain']:+.2f}"
         table = number_table(f"Ours trains {race['ratio']:.1f} times the episodes a second", "", *heads)
-        for name, label in _RACERS.items():
+        for name, label in RACERS.items():
             row = race[name]
             seconds = row["seconds_to_gain"]
             gain = "{gain:+.2f} ± {error:.2f}".format(**row["curve"][-1])

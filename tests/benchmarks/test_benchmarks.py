@@ -16,7 +16,7 @@ def test_the_benchmark_measures_every_part(cli, run):
     assert list(result["environments"]) == [
         "Response-v0", "SkeletonMask-v0", "SkeletonMaskOneShot-v0", "Response-v0, staggered"
     ]  # fmt: skip
-    assert min(result["trainers"][side]["curve"][-1]["episodes"] for side in ("ours", "alone", "ppo")) >= 500
+    assert min(result["trainers"][side]["curve"][-1]["episodes"] for side in ("ours", "alone", "doubled", "ppo")) >= 500
     assert result["arithmetic"]["step_gflop"] > 0
     parts = {"mask", "sample responses", "reward", "log-probabilities and KL", "backward", "update"}
     assert result["profile"].keys() == parts

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from dialogym.benchmarks.speed import RACERS
 from dialogym.errors import DialogymError
 from dialogym.files import read_json
 from dialogym.models.hub import library
@@ -51,10 +52,10 @@ class Trial:
         yield "To the first step", "{first:.1f} s, and then {later:.1f} s".format(**found["startup"])
         for name, row in found["environments"].items():
             yield f"The twin of {name}", "{twin:,.0f} steps a second, {ratio:.1f} times `SyncVectorEnv`".format(**row)
-        for name, label in (("ours", "Our trainer"), ("alone", "Ours, the generator alone"), ("ppo", "PPO")):
+        for name, label in RACERS.items():
             row = found["trainers"][name] | found["trainers"][name]["curve"][-1]
             yield (
-                label,
+                f"Training: {label}",
                 "{episodes_a_second:,.0f} episodes a second, and a gain of {gain:+.2f} ± {error:.2f}".format(**row),
             )
         yield (

@@ -34,6 +34,12 @@ env.reset()
 env.step(3)
 """
 _CHECKS = 5
+RACERS = {
+    "ours": "ours, both agents",
+    "alone": "ours, the generator alone",
+    "doubled": "ours, both agents, twice the batch",
+    "ppo": "Stable-Baselines3 PPO",
+}
 
 
 def startup(resources: Resources, progress: Progress) -> dict[str, float]:
@@ -88,7 +94,8 @@ def _steps_a_second(resources: Resources, env_id: str, mode: str, slots: int, st
 def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[str, Any]:
     """Our trainer and PPO on `Response-v0`, each with its default settings, for the same number of episodes.
 
-    `ours` trains the masker as well, and `alone` leaves it frozen as PPO does. The checks of the gain are not timed.
+    `ours` trains the masker as well, and `alone` leaves it frozen as PPO does. `doubled` is `ours` with twice the
+    batch and 1.5 times the rates. The checks of the gain are not timed.
     """
     from dialogym.agents.sb3_training import Sb3Trainer
     from dialogym.jobs.sb3 import agents_of, make_trainer
@@ -112,14 +119,15 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
             progress.advance()
         return {"episodes_a_second": trainer.episodes / seconds, "curve": curve}
 
-    ours, alone = _our_trainer(resources, mix), _our_trainer(resources, mix, masker_rate=0.0)
+    rates = {name: 1.5 * getattr(settings, name) for name in ("masker_rate", "generator_rate")}
+    variants = {"ours": {}, "alone": {"masker_rate": 0.0}, "doubled": rates | {"batch": 2 * settings.batch}}
+    results = {}
+    for name, changes in variants.items():
+        ours = our_trainer(resources, mix, **changes)
+        results[name] = race(RACERS[name], ours, (ours.masker, ours.generator))
     chosen = settings.model_dump(include={"size", "seed", "recipe", "temperature"})
     peer = make_trainer(resources, Sb3Settings.resolve(chosen), settings.reward)
-    results = {
-        "ours": race("our trainer", ours, (ours.masker, ours.generator)),
-        "alone": race("ours on the generator alone", alone, (alone.masker, alone.generator)),
-        "ppo": race("PPO", peer, agents_of(peer, resources)),
-    }
+    results["ppo"] = race(RACERS["ppo"], peer, agents_of(peer, resources))
     target, error = min((result["curve"][-1]["gain"], result["curve"][-1]["error"]) for result in results.values())
     for result in results.values():
         result["seconds_to_gain"] = _seconds_to(target, result["curve"]) if target > 2 * error else None
@@ -136,7 +144,7 @@ def _seconds_to(gain: float, curve: list[dict[str, float]]) -> float:
     return float(np.interp(gain, gains, seconds))
 
 
-def _our_trainer(resources: Resources, mix: Mix, **changes: Any) -> Reinforce:
+def our_trainer(resources: Resources, mix: Mix, **changes: Any) -> Reinforce:
     core = Core(Examples.of(resources.corpus, resources.neighbours, "train"), mix, resources.device)
     settings = resources.settings.model_copy(update=changes)
     proxy = rehearsal(resources.corpus, resources.neighbours, settings)
@@ -149,10 +157,10 @@ def step_arithmetic(resources: Resources, steps: int, progress: Progress) -> dic
     Counting is slow, so the same steps are taken twice from the same seed: once counted, and once timed.
     """
     device, mix = resources.device, Mix(resources.settings.reward, resources)
-    trainer = _our_trainer(resources, mix)
+    trainer = our_trainer(resources, mix)
     trainer.step()
     total = sum(operations(trainer.step) for _ in progress.track("Count a step's arithmetic", range(steps), steps))
-    trainer = _our_trainer(resources, mix)
+    trainer = our_trainer(resources, mix)
     trainer.step()
     started = now(device)
     for _ in range(steps):
@@ -165,7 +173,7 @@ def step_profile(resources: Resources, steps: int, progress: Progress) -> dict[s
     """Each part's share of a training step's time, by the host's clock: on a GPU, parts overlap."""
     from torch.profiler import ProfilerActivity, profile
 
-    trainer = _our_trainer(resources, Mix(resources.settings.reward, resources))
+    trainer = our_trainer(resources, Mix(resources.settings.reward, resources))
     trainer.step()
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         for _ in progress.track("Profile our trainer", range(steps), steps):

@@ -6,10 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from dialogym.agents.evaluation import Evaluation
-from dialogym.agents.pretraining import rehearsal
-from dialogym.agents.reinforce import Reinforce
+from dialogym.benchmarks.speed import our_trainer
 from dialogym.corpus.text import tokenize
-from dialogym.envs.core import Core
 from dialogym.envs.examples import Examples
 from dialogym.progress import Progress
 from dialogym.rewards.episodes import Episodes, Reward
@@ -104,14 +102,11 @@ def measure(resources: Resources, progress: Progress, steps: int = 40, queries: 
 
 
 def _train(resources: Resources, reward: Mix, steps: int, queries: int, progress: Progress) -> tuple[Outcome, Outcome]:
-    settings = resources.settings
-    train, test = (Examples.of(resources.corpus, resources.neighbours, split) for split in ("train", "test"))
-    core, proxy = Core(train, reward, resources.device), rehearsal(resources.corpus, resources.neighbours, settings)
-    trainer = Reinforce(core, resources.masker, resources.lstm, settings, masker_loss=proxy)
+    trainer, test = our_trainer(resources, reward), Examples.of(resources.corpus, resources.neighbours, "test")
     for _ in range(steps):
         trainer.step()
         progress.advance()
-    evaluation = Evaluation(test.sample(queries), reward, resources.judge, settings)
+    evaluation = Evaluation(test.sample(queries), reward, resources.judge, resources.settings)
     return evaluation.outcome(resources.masker, resources.lstm), evaluation.outcome(trainer.masker, trainer.generator)
 
 
