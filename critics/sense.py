@@ -230,5 +230,7 @@ def _repeated_bigrams(texts: Reading) -> Tensor:
 
 def _occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
     """Whether each code of [B, K, L], or of [1, K, L] for all rows alike, is in the row of `turn`: [B, K, L]."""
+    if len(candidates) == len(turn):
+        return (candidates[..., None] == turn[:, None, None]).any(-1) & (candidates != PAD)
     in_turn = torch.zeros(len(turn), codes, dtype=torch.bool, device=turn.device).scatter_(1, turn, turn != PAD)
-    return in_turn.gather(1, candidates.flatten(1).expand(len(turn), -1)).unflatten(1, candidates.shape[1:])
+    return in_turn[:, candidates[0]]

@@ -37,7 +37,7 @@ def test_the_two_way_encoder_and_its_gradients_equal_torchs_on_unpadded_rows(cel
             for name, weight in network.named_parameters():
                 twins[weight] = getattr(theirs, f"{name[:-1]}{layer}{suffix}")
                 twins[weight].data.copy_(weight)
-    inputs, slopes = torch.randn(2, 5, 3), torch.randn(3, 8)
+    inputs, slopes = torch.randn(2, 5, 3, requires_grad=True), torch.randn(3, 8)
     states, final = ours(inputs, torch.tensor([3, 0]))
     wanted = theirs(inputs[:1, :3])[0][0]
     torch.testing.assert_close(states[0, :3], wanted)

@@ -37,7 +37,7 @@ _CHECKS = 5
 RACERS = {
     "ours": "ours, both agents",
     "alone": "ours, the generator alone",
-    "doubled": "ours, both agents, twice the batch",
+    "doubled": "ours, batch × 2, rates × 1.5",
     "ppo": "Stable-Baselines3 PPO",
 }
 

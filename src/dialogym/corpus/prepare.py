@@ -229,7 +229,7 @@ def build_corpus(
             f"Read {len(read.quadruples):,} ready quadruples. "
             f"{read.counts['quadruples_left_out']:,} retrieve a held-out, empty or long response."
         )
-    turns = np.flatnonzero(np.bincount(np.concatenate([read.trained, read.trained + 1])))
+    turns: np.ndarray = np.flatnonzero(np.bincount(np.concatenate([read.trained, read.trained + 1])))
     stop_words = read.commonest_tokens(turns, _STOP_WORDS) if stop_words is None else stop_words
     if not vocabulary:
         counted = (read.tokens[turn].tolist() for turn in progress.track("Count the words", turns, len(turns)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import regex
 
 _LOOSE_APOSTROPHE = regex.compile(r"(?<=\w) ?' ?(?=(?:s|t|m|d|ll|re|ve)\b)", regex.IGNORECASE)
-_TOKEN = regex.compile(r" ?(\w++(?:'\w++|(?<=\d)[.,:]\d++)*+|<unk>|\.{3}|[:;]-?[()DPp/](?!\w)|\S)")
+_TOKEN = regex.compile(r" ?(\w+(?:'\w+|(?<=\d)[.,:]\d+)*|<unk>|\.{3}|[:;]-?[()DPp/](?!\w)|\S)")
 _ASCII_TOKEN = re.compile(_TOKEN.pattern, re.ASCII)  # three times as fast
 _ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum())
 _CHARACTERS = r"\p{Han}\p{Hiragana}\p{Katakana}"  # scripts that put no spaces between words

@@ -33,9 +33,10 @@ class BiEncoder(nn.Module):
         def mirror(states: Tensor) -> Tensor:
             return states.flatten(0, 1).index_select(0, order).view(batch, width, -1)
 
+        learns_on_cpu = inputs.requires_grad and inputs.is_cpu and not torch.is_autocast_enabled("cpu")
         for layer, (forwards, backwards) in enumerate(zip(self.forwards, self.backwards, strict=True)):
             inputs = self.dropout(inputs) if layer else inputs
-            if isinstance(forwards, nn.GRU) and inputs.is_cpu and not torch.is_autocast_enabled("cpu"):
+            if isinstance(forwards, nn.GRU) and learns_on_cpu:
                 ahead, behind = _side_by_side([forwards, backwards], torch.stack([inputs, mirror(inputs)]))
             else:
                 ahead, behind = recur(forwards, inputs)[0], recur(backwards, mirror(inputs))[0]
@@ -48,7 +49,8 @@ class BiEncoder(nn.Module):
 def _side_by_side(grus: Sequence[nn.Module], inputs: Tensor) -> Tensor:
     """The states of G one-layer GRUs, for their inputs [G, B, L, width].
 
-    PyTorch has no fused GRU for the CPU, so a step costs what its calls cost. Here the GRUs share each call.
+    PyTorch has no fused GRU for the CPU, so a step costs what its calls cost. Here the GRUs share each call. That
+    repays the copying of their weights only where a backward pass follows.
     """
     reading, recurring, bias, own_bias = map(torch.stack, zip(*(gru.parameters() for gru in grus), strict=True))
     read = bias[:, None].baddbmm(inputs.flatten(1, 2), reading.mT).unflatten(1, inputs.shape[1:3])
