@@ -6,7 +6,7 @@ Importing the package registers its Gymnasium ids, and does not import torch.
 from importlib import import_module
 from typing import Any
 
-from dialogym import compatibility, interrupts
+from dialogym import interrupts
 from dialogym.errors import DialogymError
 
 interrupts.install()
@@ -37,7 +37,6 @@ _ENVIRONMENTS = {
     "Negotiation-v0": ("negotiation.env:NegotiationEnv", "negotiation.env:NegotiationVectorEnv"),
 }
 
-compatibility.install()
 for _name, (_single, _batched) in _ENVIRONMENTS.items():
     gymnasium.register(f"dialogym/{_name}", f"dialogym.envs.{_single}", vector_entry_point=f"dialogym.envs.{_batched}")
 
