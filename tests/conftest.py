@@ -4,15 +4,18 @@ import io
 import json
 import os
 import random
+import shutil
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import hypothesis
 import pytest
 import tomli_w
 import torch
+from filelock import FileLock
 
 import dialogym
 from dialogym.corpus.text import tokenize
@@ -67,11 +70,37 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def toy(tmp_path_factory):
+def made_once(tmp_path_factory):
+    """`made_once(name, make)` gives a folder that `make(path)` has made, once for all workers. Tests only read it.
+
+    The variable `DIALOGYM_FIXTURES` can name a place in which these folders last from one run of pytest to the next.
+    """
+    own = tmp_path_factory.getbasetemp()
+    root = Path(os.environ.get("DIALOGYM_FIXTURES") or (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own))
+
+    def once(name, make):
+        path, done = root / "made" / name, root / "made" / f"{name}.done"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not done.exists():
+                shutil.rmtree(path, ignore_errors=True)
+                make(path)
+                done.touch()
+        return path
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def toy(made_once):
     """The settings of a run on the made-up corpus."""
-    folder = tmp_path_factory.mktemp("toy")
-    (folder / "chat.jsonl").write_text("\n".join(map(json.dumps, toy_conversations())))
-    (folder / "stop.txt").write_text("do you i is for so it , . ? !")
+
+    def write(folder):
+        folder.mkdir()
+        (folder / "chat.jsonl").write_text("\n".join(map(json.dumps, toy_conversations())))
+        (folder / "stop.txt").write_text("do you i is for so it , . ? !")
+
+    folder = made_once("corpus", write)
     return TINY | {"data": [str(folder / "chat.jsonl")], "stop_words": str(folder / "stop.txt")}
 
 
@@ -83,10 +112,8 @@ def toy_config(toy, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(toy, tmp_path_factory):
-    path = tmp_path_factory.mktemp("runs") / "toy"
-    dialogym.train(out=path, progress=Progress(), **toy)
-    return path
+def run(toy, made_once):
+    return made_once("toy", lambda path: dialogym.train(out=path, progress=Progress(), **toy))
 
 
 @pytest.fixture(scope="session")
@@ -95,10 +122,8 @@ def resources(run):
 
 
 @pytest.fixture(scope="session")
-def comparison(toy, tmp_path_factory):
-    path = tmp_path_factory.mktemp("runs") / "comparison"
-    dialogym.compare(out=path, progress=Progress(), **toy)
-    return path
+def comparison(toy, made_once):
+    return made_once("comparison", lambda path: dialogym.compare(out=path, progress=Progress(), **toy))
 
 
 @pytest.fixture
