@@ -106,6 +106,8 @@ class Episodes:
         dialogues: Sequence[Any] | None = None,
         extras: Mapping[str, Sequence[Any]] | None = None,
         response_ids: Sequence[Sequence[int]] | Callable[[], Sequence[Sequence[int]]] | None = None,
+        thoughts: Sequence[str] | None = None,
+        cut: Sequence[bool] | None = None,
         **fields: Sequence[Any] | Callable[[], Sequence[Any]],
     ) -> None:
         for field in fields:
@@ -119,6 +121,10 @@ class Episodes:
             fields["references"] = references
         self._fields, self._ids, self.tokenizer, self._response_ids = fields, ids or {}, tokenizer, response_ids
         self._size = len(self._ids["responses"]) if "responses" in self._ids else len(self._text("responses"))
+        self.thoughts = [""] * len(self) if thoughts is None else list(thoughts)
+        """The reasoning before each response, which is empty where there was none."""
+        self.cut = [False] * len(self) if cut is None else list(cut)
+        """Whether the cap on tokens cut each response off."""
         self.fields_read: set[str] = set()
         """The fields asked for so far, which tell whether a reward reads the query."""
         self.training = Training()

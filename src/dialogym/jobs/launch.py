@@ -61,6 +61,10 @@ class Launch:
         """A new run's are the chosen ones. A resumed run's are its own, and no chosen one may differ from them."""
         return resumed_settings(self.folder, self.chosen, schema) if self.is_resumed else schema.resolve(self.chosen)
 
+    def vet(self, stored: Mapping[str, Any], source: Path) -> None:
+        """Call this before anything that a file's settings name is run or asked."""
+        name_code(stored, source, self.display.note, self.chosen)
+
     def terms(self, settings: Any) -> list[Term]:
         """The rewards that were given, or else those that `settings` name. Each is loaded once."""
         self.given_terms = self.given_terms or parse_terms(settings.reward)
@@ -99,7 +103,7 @@ class Launch:
         if (command := RunFolder.open(path).command) != self._command:
             raise DialogymError(f"The run in {path} was made by {command}. {self.folder.how_to_resume}")
         self._hold()
-        name_code(read_config(path / "config.toml"), path / "config.toml", self.display.note, self.chosen)
+        self.vet(read_config(path / "config.toml"), path / "config.toml")
 
     def _hold(self) -> None:
         self._held.enter_context(self.folder.locked())

@@ -27,7 +27,6 @@ from dialogym.rewards.mix import RewardSpec, parse_terms
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import Resources, check_judge
 from dialogym.runs.rewarded import RewardedState
-from dialogym.settings import name_code
 from dialogym.stages.held_out import Row, judge_measured, play_held_out, replies_of, sample_of, shown
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.verdict import LIVE_ERRORS, judge
@@ -120,7 +119,7 @@ def _settings(start: Launch) -> LearnSettings:
         for name in ("model", "lora_rank", "env", "data", "imitation_steps"):
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
-        name_code(stored, earlier.path / "config.toml", start.display.note, start.chosen)
+        start.vet(stored, earlier.path / "config.toml")
     pick_device(settings.device)
     check_judge(settings.judge, settings.critic)
     if settings.batch % processes.count():

@@ -18,8 +18,11 @@ class Turn:
     """What the agent wrote, with its end token if it wrote one."""
     log_probabilities: list[float]
     text: str
+    """The reply, without any reasoning."""
     is_cut: bool = False
     """Whether it reached the cap on its length, and so has no end token."""
+    thought: str = ""
+    """The reasoning before the reply."""
 
 
 class Trainable(nn.Module):
