@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.errors import DialogymError
@@ -92,7 +93,7 @@ class _Classifier:
         options = {"truncation": True, "max_length": self._room, "add_special_tokens": self.read != "chat"}
         found = tokenizer(*([text] for text in texts), return_attention_mask=True, **options)
         if not found["input_ids"][0]:  # a model needs one token
-            return {"input_ids": [tokenizer.eos_token_id or 0], "attention_mask": [1]}
+            return {name: [0] for name in found} | {"input_ids": [tokenizer.eos_token_id or 0], "attention_mask": [1]}
         return {name: rows[0] for name, rows in found.items()}
 
     def _as_text(self, text: str) -> str:
@@ -106,12 +107,16 @@ class _Classifier:
         if padding is None or not 0 <= padding < self._config.vocab_size:
             # A decoder is scored at its last token that is not padding, so borrow an id that ends none of the rows.
             padding = self._config.pad_token_id = min({*range(len(rows) + 1)} - {row["input_ids"][-1] for row in rows})
-        width = max(len(row["input_ids"]) for row in rows)
-        inputs = {
-            name: [(row.get(name, []) + [padding if name == "input_ids" else 0] * width)[:width] for row in rows]
+        side = "left" if getattr(self._config, "summary_type", "") == "last" else "right"  # XLNet reads the last place
+        tensors = {
+            name: pad_sequence(
+                [torch.tensor(row[name]) for row in rows],
+                batch_first=True,
+                padding_value=padding if name == "input_ids" else 0,
+                padding_side=side,
+            ).to(self._model.device)
             for name in rows[0]
         }
-        tensors = {name: torch.tensor(ids, device=self._model.device) for name, ids in inputs.items()}
         logits, kind = self._model(**tensors).logits.float(), getattr(self._model.config, "problem_type", None)
         if logits.shape[1] > 1 and kind != "regression":
             logits = logits.sigmoid() if kind == "multi_label_classification" else logits.softmax(1)

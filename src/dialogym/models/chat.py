@@ -2,7 +2,7 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
@@ -25,17 +25,28 @@ from dialogym.models.turns import Trainable, Turn
 _BATCH = 64
 _PIECE = 256  # tokens whose logits are computed together
 _LONGEST_TOKEN = 100  # in characters; it spares tokenising a text that cannot fit
+_LONGEST_THOUGHT = 256  # tokens that a judge may think for, before its thought is closed for it
+_TAG = 12  # tokens that a tag around a thought may take
+_LEAST_SHARE = 0.05  # of the probability: options that hold less are not what the model was about to say
 
 
 class ChatModel(Trainable):
     """It reads a dialogue through its own chat template, or as a plain transcript if it has none."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, precision: str = "fp32", max_new_tokens: int = 64, temperature: float = 0.0
+        self,
+        model: Any,
+        tokenizer: Any,
+        precision: str = "fp32",
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        template_keywords: Mapping[str, Any] | None = None,
+        today: str = "",
     ) -> None:
-        """At a `temperature` of 0, it always writes the likeliest token."""
+        """At a `temperature` of 0, it always writes the likeliest token. The last two are those of `Template`."""
         super().__init__()
-        self.model, self.template = model.eval().requires_grad_(False), Template(model.config, tokenizer)
+        self.model = model.eval().requires_grad_(False)
+        self.template = Template(model.config, tokenizer, template_keywords, today)
         self.system_prompt = ""
         """What `respond` adds to a dialogue that has no system message."""
         self.name, self.precision = model.name_or_path, precision
@@ -59,13 +70,19 @@ class ChatModel(Trainable):
         max_new_tokens: int = 64,
         temperature: float = 0.0,
         lora_rank: int | None = None,
+        template_keywords: Mapping[str, Any] | None = None,
+        today: str = "",
+        revision: str = "",
     ) -> Self:
-        """With a `lora_rank` it can be trained: only LoRA weights of that rank, or at 0 all its weights."""
+        """With a `lora_rank` it can be trained: only LoRA weights of that rank, or at 0 all its weights.
+
+        A `revision` is what `hub.identify` gave for the model earlier.
+        """
         # Weights that are trained stay in fp32, since bf16 would round their small steps away.
         dtype = torch.bfloat16 if precision == "bf16" and lora_rank != 0 else torch.float32
         place = pick_device(device)
-        model, tokenizer = fetch(name, "causal", dtype=dtype)
-        policy = cls(model.to(place), tokenizer, precision, max_new_tokens, temperature)
+        model, tokenizer = fetch(name, "causal", dtype=dtype, revision=revision)
+        policy = cls(model.to(place), tokenizer, precision, max_new_tokens, temperature, template_keywords, today)
         if lora_rank:
             policy._hidden["lora"] = add_lora(policy.model, lora_rank)
             fuse_lora(policy.model)
@@ -87,7 +104,7 @@ class ChatModel(Trainable):
     def save(self, folder: Path) -> None:
         """As a Hugging Face folder, which ends the training."""
         self.merge()
-        export(self.model, self.template.tokenizer, self.template.ends, folder)
+        export(self.model, self.template.tokenizer, self.template.ends, folder, self.template.banned)
 
     def fits(self, dialogue: Dialogue) -> bool:
         characters = sum(len(message["content"]) for message in dialogue)
@@ -112,9 +129,12 @@ class ChatModel(Trainable):
         finally:
             self._kept = None
 
-    @torch.inference_mode()
     def sample(self, dialogues: Sequence[Dialogue], seeds: Sequence[int]) -> list[Turn]:
-        prompts, most, ends = self._prompts(dialogues), self.max_new_tokens, set(self.template.ends)
+        return self._write(self._prompts(dialogues), seeds, self.max_new_tokens)
+
+    @torch.inference_mode()
+    def _write(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> list[Turn]:
+        ends = set(self.template.ends)
         noise = np.stack([np.random.default_rng(seed).random(most, np.float32) for seed in seeds])
         reading = self._reading(self.model, max(map(len, prompts)) + most, most, self._kept)
         written: list[list[tuple[int, float]]] = [[] for _ in prompts]
@@ -132,11 +152,12 @@ class ChatModel(Trainable):
                     break
                 features = reading.extend(kept, [tokens[place] for place in kept])
                 live = [live[place] for place in kept]
-        rows = ([list(column) for column in zip(*row, strict=True)] for row in written)
-        return [
-            Turn(prompt, ids, chances, self.template.text(ids), ids[-1] not in ends)
-            for prompt, (ids, chances) in zip(prompts, rows, strict=True)
-        ]
+        turns = []
+        for prompt, row in zip(prompts, written, strict=True):
+            ids = [token for token, _ in row]
+            thought, reply = self.template.split(prompt, ids)
+            turns.append(Turn(prompt, ids, [chance for _, chance in row], reply, ids[-1] not in ends, thought))
+        return turns
 
     def rescore(self, turns: Sequence[Turn], reference: bool = False) -> tuple[Tensor, Tensor]:
         model = self._hidden.get("reference", self.model) if reference else self.model
@@ -152,9 +173,31 @@ class ChatModel(Trainable):
 
     @torch.no_grad()
     def option_chances(self, dialogues: Sequence[Any], options: Sequence[str]) -> Tensor:
-        """[dialogues, options]: the chance that a reply begins as each option does, if it begins as any does."""
+        """[dialogues, options]: the chance that a reply begins as each option does, if it begins as any does.
+
+        A model that thinks first is let think. A row is NaN if the reply would hardly begin with any option.
+        """
         prompts = self._prompts([*map(as_dialogue, dialogues)], 1)
-        firsts = self.template.first_tokens(options)
+        chances = self._next_chances(prompts, options)
+        unsure = [n for n, ids in enumerate(prompts) if chances[n].sum() < 0.5 or self.template.opening_tag(ids)]
+        for start in range(0, len(unsure), _BATCH):
+            numbers = unsure[start : start + _BATCH]
+            chances[numbers] = self._next_chances(self._after_thinking([prompts[n] for n in numbers]), options)
+        shares = chances.sum(1, keepdim=True)
+        return (chances / shares).masked_fill(shares < _LEAST_SHARE, torch.nan)
+
+    def _after_thinking(self, prompts: list[list[int]]) -> list[list[int]]:
+        """Each prompt with all that the model writes before its reply. A few tokens show whether it thinks at all."""
+        room = self.context - max(map(len, prompts)) - _TAG
+        if room < 1:
+            return prompts
+        turns = self._write(prompts, [0] * len(prompts), min(_TAG, room))
+        if any(turn.thought or not turn.text for turn in turns):
+            turns = self._write(prompts, [0] * len(prompts), min(_LONGEST_THOUGHT, room))
+        return [self.template.up_to_reply(turn.prompt, turn.ids) for turn in turns]
+
+    def _next_chances(self, prompts: list[list[int]], options: Sequence[str]) -> Tensor:
+        firsts = [sorted(set(spellings)) for spellings in zip(*self.template.first_tokens(options), strict=True)]
         chances = torch.zeros(len(prompts), len(options), device=self.model.device)
         for numbers in alike_groups(prompts):
             part = [prompts[number] for number in numbers]
@@ -162,7 +205,8 @@ class ChatModel(Trainable):
             with autocast(self.model.device, self.precision):
                 is_packed = isinstance(reading, PackedReading)  # then the whole group is one row, with no cache
                 logits = reading.logits(reading.follow(part, [1] * len(part)) if is_packed else reading.start(part))
-            chances[numbers] = logits.float()[:, torch.tensor(firsts)].logsumexp(1).softmax(-1)
+            every = logits.float().softmax(-1)
+            chances[numbers] = torch.stack([every[:, ids].sum(1) for ids in firsts], 1)
         return chances
 
     def _prompts(self, dialogues: Sequence[Dialogue], room: int | None = None) -> list[list[int]]:

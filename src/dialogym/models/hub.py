@@ -1,7 +1,11 @@
 """Pretrained Hugging Face models: fetching one of the right kind, and keeping it in a folder of ours."""
 
+import hashlib
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +20,11 @@ _WANTED = {
     "gpt2": "of the GPT-2 family, whose blocks RGRW extends. Try distilbert/distilgpt2",
     "t5": "of the Flan-T5 family. Try google/flan-t5-large",
 }
+_MODEL_FILES = re.compile(
+    r".*(\.safetensors|config\.json|tokens?(_map)?\.json|\.model)|(token|vocab|merges|chat_temp).*"
+)
+_HEADS = re.compile("Classification|Reward|QuestionAnswering|MultipleChoice")
+_ADAPTER = "adapter_config.json"
 
 
 def library() -> Any:
@@ -25,43 +34,123 @@ def library() -> Any:
     return transformers
 
 
-def fetch_tokenizer(name: str | Path, kind: Kind) -> tuple[Any, Any]:
+def identify(name: str | Path) -> str:
+    """A hub model's commit, or a digest of a folder's weights, configuration, tokenizer and template."""
+    with fetching(name) as source:
+        if not Path(source).is_dir():
+            found = _find(source, "config.json") or library().utils.cached_file(source, _ADAPTER)
+            return Path(found).parent.name
+        base = _adapter(source).get("base_model_name_or_path")
+        digest = hashlib.sha256(identify(base).encode() if base else b"")
+        for path in sorted(Path(source).iterdir()):
+            if path.is_file() and _MODEL_FILES.fullmatch(path.name):
+                with path.open("rb") as file:
+                    digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()}"
+
+
+def _find(source: str, file: str, revision: str | None = None) -> str | None:
+    return library().utils.cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def _adapter(source: str, revision: str | None = None) -> dict[str, Any]:
+    """peft's settings, if the source holds an adapter and no model."""
+    found = not _find(source, "config.json", revision) and _find(source, _ADAPTER, revision)
+    return json.loads(Path(found).read_bytes()) if found else {}
+
+
+def _load(loader: Any, source: str, revision: str | None, **options: Any) -> Any:
+    """From the source, or from its base model if it is an adapter."""
+    if adapter := _adapter(source, revision):
+        source, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+    return loader.from_pretrained(source, revision=revision, **options)
+
+
+def fetch_tokenizer(name: str | Path, kind: Kind, commit: str | None = None) -> tuple[Any, Any]:
     """A model's configuration and tokenizer, by its name on the hub or its folder. No weights are downloaded."""
     transformers = library()
     with fetching(name) as source:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config, adapter = (
+            _load(transformers.AutoConfig, source, commit, trust_remote_code=False),
+            _adapter(source, commit),
+        )
+        has_head = _HEADS.search(str(config.architectures)) or str(adapter.get("task_type")).endswith("_CLS")
+        if has_head and kind in ("causal", "gpt2"):
+            raise _no_writer(name)
         fills_blanks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-        continues = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not fills_blanks
+        continues = bool(_writing_head(config)) and not fills_blanks
         is_flan = config.model_type == "t5" and config.feed_forward_proj == "gated-gelu"
         fits = {"encoder": not continues, "causal": continues, "gpt2": config.model_type == "gpt2", "t5": is_flan}[kind]
         fits = fits and bool(config.is_encoder_decoder) == (kind == "t5")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False) if fits else None
+        own = transformers.AutoTokenizer.from_pretrained  # an adapter may have been saved with or without one
+        load = own if _find(source, "tokenizer_config.json", commit) else partial(_load, transformers.AutoTokenizer)
+        tokenizer = load(source, revision=commit, trust_remote_code=False) if fits else None
     needed = ("pad_token", "sep_token") if kind == "encoder" else ("eos_token",)
     if tokenizer is None or any(getattr(tokenizer, token) is None for token in needed):
         raise DialogymError(f"{name} is not {_WANTED[kind]}.")
     if kind != "encoder":
         with suppress(OSError):  # not every model has this file, where `generate` finds its end tokens
-            config.eos_token_id = transformers.GenerationConfig.from_pretrained(source).eos_token_id
+            config.eos_token_id = _load(transformers.GenerationConfig, source, commit).eos_token_id
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise DialogymError(f"The model {name} has no tokenizer files. Save its tokenizer into the same folder.")
     return config, tokenizer
 
 
-def fetch(name: str | Path, kind: Kind, head: str = "", dtype: torch.dtype = torch.float32) -> tuple[Any, Any]:
-    """A model and its tokenizer. `head` is the rest of an `AutoModel…` class's name."""
-    config, tokenizer = fetch_tokenizer(name, kind)
-    loader = getattr(library(), f"AutoModel{head or ('' if kind == 'encoder' else 'ForCausalLM')}")
+def fetch(
+    name: str | Path, kind: Kind, head: str = "", dtype: torch.dtype = torch.float32, revision: str = ""
+) -> tuple[Any, Any]:
+    """A model and its tokenizer. `head` is the rest of an `AutoModel…` class's name, and `revision` is `identify`'s."""
+    is_folder = revision.startswith("sha256:") or Path(name).expanduser().is_dir()
+    if revision and is_folder and identify(name) != revision:
+        raise DialogymError(
+            f"The model in {name} has changed since this run began: its weights, configuration, tokenizer or template "
+            "differ. Put the original model back, or start a new run."
+        )
+    commit = revision if revision and not is_folder else None
+    config, tokenizer = fetch_tokenizer(name, kind, commit)
+    loader = getattr(library(), f"AutoModel{head or ('' if kind == 'encoder' else _writing_head(config))}")
     with fetching(name) as source:
-        model = loader.from_pretrained(source, trust_remote_code=False, use_safetensors=True, dtype=dtype).eval()
+        options = {"trust_remote_code": False, "use_safetensors": True, "dtype": dtype, "output_loading_info": True}
+        model, loading = _load(loader, source, commit, **options)
+        # An encoder's pooler is never read, and a head that is put on one is trained.
+        missing = sorted(key for key in loading["missing_keys"] if "pooler." not in key)
+        if kind in ("causal", "gpt2") and "score.weight" in loading["unexpected_keys"]:
+            raise _no_writer(name)
+        if missing and not (kind == "encoder" and head):
+            raise DialogymError(
+                f"The model {name} has no weights for {missing[0]}, which would be random. Give a whole "
+                f"{type(model).__name__}, as `save_pretrained` writes it."
+            )
+        if _adapter(source, commit):
+            if not _find(source, "adapter_model.safetensors", commit):  # peft would unpickle the other format
+                raise DialogymError(f"The adapter {name} has no adapter_model.safetensors. Save it in that format.")
+            peft = import_extra("peft", "transformers")
+            model = peft.PeftModel.from_pretrained(model, source, revision=commit).merge_and_unload().requires_grad_()
     if kind != "encoder":
         model.config.eos_token_id = getattr(config, "eos_token_id", None)
-    return model, tokenizer
+    return model.eval(), tokenizer
+
+
+def _writing_head(config: Any) -> str:
+    """Some chat models, such as Mistral 3, are listed only among those that also read images."""
+    if type(config) in library().MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "ForCausalLM"
+    return "ForImageTextToText" if type(config) in library().MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else ""
+
+
+def _no_writer(name: str | Path) -> DialogymError:
+    return DialogymError(
+        f"{name} is a classifier or reward model, and cannot write text. Give a chat model here. "
+        f'To score replies with it, use the reward classifier(model="{name}").'
+    )
 
 
 @contextmanager
 def fetching(name: str | Path) -> Iterator[str]:
     try:
         yield str(Path(name).expanduser()) if str(name).startswith("~") else str(name)
+    except DialogymError:
+        raise
     except Exception as error:  # the hub, the tokenizers and safetensors each have kinds of their own
         raise DialogymError(
             f"Cannot download or open the model {name}: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
@@ -87,5 +176,6 @@ def open_shell(folder: Path, head: str = "") -> tuple[Any, Any]:
 
 
 def context_length(config: Any) -> int:
-    """Less the two places that some encoders reserve."""
-    return (getattr(config.get_text_config(), "max_position_embeddings", None) or 2048) - 2
+    """Less the two places that some encoders reserve. XLNet, which has no limit, gives -1."""
+    stated = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return (stated if stated > 0 else 2048) - 2

@@ -53,7 +53,10 @@ def add_lora(model: Any, rank: int) -> Any:
     """To every linear layer, in place. Gives peft's wrapper, which can switch the new weights off or merge them."""
     peft = import_extra("peft", "transformers")
     transposed = any(isinstance(module, library().Conv1D) for module in model.modules())
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=transposed)
+    # A Mamba block reads the weights of its last layer directly, so LoRA could not reach it.
+    unreached = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
+    layers = {"target_modules": "all-linear", "exclude_modules": unreached or None, "fan_in_fan_out": transposed}
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, **layers)
     return peft.get_peft_model(model, config)
 
 
@@ -73,16 +76,18 @@ def _fused(layer: Any, down: Tensor, up: Tensor, given: Tensor) -> Tensor:
     return output.view(*given.shape[:-1], -1)
 
 
-def export(model: Any, tokenizer: Any, ends: Collection[int], folder: Path) -> None:
+def export(model: Any, tokenizer: Any, ends: Collection[int], folder: Path, banned: list[int] | None = None) -> None:
     """A Hugging Face folder, whose `generate` stops where the agent stopped and bans what it could not write.
 
     The original's other settings for `generate` go: the agent was not judged with them, and many cannot be saved.
     """
+    if banned is None:
+        banned = [index for index in special_tokens(model.config, tokenizer) if index not in ends]
     model.generation_config = library().GenerationConfig(
         bos_token_id=model.generation_config.bos_token_id,
         pad_token_id=tokenizer.pad_token_id,
         eos_token_id=list(ends),
-        suppress_tokens=[index for index in special_tokens(model.config, tokenizer) if index not in ends] or None,
+        suppress_tokens=banned or None,
     )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -1,13 +1,15 @@
 """Turning a dialogue into the ids that a chat model continues."""
 
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from datetime import date
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
 from dialogym.corpus.dialogues import Message
+from dialogym.corpus.thoughts import TAGS, closing_tag, split_thought
 from dialogym.errors import DialogymError
 from dialogym.models.language import end_tokens, special_tokens, token_count
 
@@ -17,28 +19,52 @@ TRANSCRIPT = (
     "{% endfor %}{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
 """For a base model, which has no template. A line break ends its turn."""
+_THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat"}
+"""Templates name the switch differently, and ignore the names that they do not know."""
+_TAIL = 32  # tokens: enough for the end of a prompt to hold a whole tag
 
 
 class Template:
     """The tokenizer's own chat template, with the tokens that end a turn and those that may not be written."""
 
-    def __init__(self, config: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, config: Any, tokenizer: Any, template_keywords: Mapping[str, Any] | None = None, today: str = ""
+    ) -> None:
+        """Thinking is off unless the keywords set it. `today` is an ISO date, which replaces the template's clock."""
         self.tokenizer, self.size = tokenizer, token_count(config, tokenizer)
+        given = dict(template_keywords or {})
+        self.keywords = given if given.keys() & _THINKING_OFF else _THINKING_OFF | given
+        """All that `apply_chat_template` is given beside the dialogue."""
+        if today:
+            self.keywords["strftime_now"] = date.fromisoformat(today).strftime
         special, ends = special_tokens(config, tokenizer), end_tokens(config, tokenizer)
         names = {*tokenizer.convert_ids_to_tokens(special), *tokenizer.all_special_tokens}
         self._names = re.compile("|".join(map(re.escape, names)))
+        inside: list[int] = []
         if not tokenizer.chat_template:
             start = tokenizer.bos_token_id in tokenizer("a")["input_ids"][:1]
             tokenizer.chat_template = TRANSCRIPT.replace("start", "bos_token" if start else "''")
             pieces = tokenizer.batch_decode([[index] for index in range(self.size)])
             ends += [index for index, piece in enumerate(pieces) if "\n" in piece]
         else:  # some models declare only the end of a document, and not the token with which the template ends a turn
-            whole = render(
-                tokenizer, [{"role": "user", "content": "a"}, {"role": "assistant", "content": "~b~"}], False
-            )
-            ends += [index for index in self._encode(whole.partition("~b~")[2]) if index in special][:1]
-        self.ends = list(dict.fromkeys(ends))
-        self.banned = [index for index in special if index not in self.ends]
+            inside, after = ([index for index in part if index in special] for part in self._own_turn())
+            ends += [index for index in after if index not in inside][:1]
+        self.ends = list(dict.fromkeys([index for index in ends if index not in inside] or ends))
+        tags = {*TAGS, *TAGS.values()}
+        self._marks = {*inside, *(index for index in special if tokenizer.convert_ids_to_tokens(index) in tags)}
+        self.banned = [index for index in special if index not in self.ends and index not in self._marks]
+        self._unwritten = set(special) - self._marks
+
+    def _own_turn(self) -> tuple[list[int], list[int]]:
+        """What the template writes for a turn with reasoning: from the prompt's end to the reply, and after that."""
+        asked = [{"role": "user", "content": "~a~"}]
+        answer = {"role": "assistant", "content": "~b~", "thinking": "c", "reasoning_content": "c"}
+        prompt = render(self.tokenizer, asked, True, self.keywords).rpartition("~a~")[2]
+        whole = render(self.tokenizer, [*asked, answer], False, self.keywords).rpartition("~a~")[2]
+        before, found, after = whole.partition("~b~")
+        ids = self._encode(before) if found else []
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(self._encode(prompt), ids, strict=False))
+        return ids[len(list(shared)) :], self._encode(after)
 
     def prompt(self, dialogue: Sequence[Message]) -> list[int]:
         """A special token's name in a message stays text: a space of no width breaks it up."""
@@ -46,10 +72,35 @@ class Template:
             message | {"content": self._names.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", message["content"])}
             for message in dialogue
         ]
-        return self._encode(render(self.tokenizer, messages, True))
+        return self._encode(render(self.tokenizer, messages, True, self.keywords))
 
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
+
+    def split(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> tuple[str, str]:
+        """The reasoning and the reply in what a model wrote after a prompt, which may have opened the thought."""
+        parts = split_thought(self._written(prompt_ids, ids))
+        thought, reply = (self._names.sub(self._unless_mark, part).strip() for part in parts)
+        return thought, reply
+
+    def up_to_reply(self, prompt_ids: list[int], ids: list[int]) -> list[int]:
+        """The prompt and all of `ids` that comes before the reply. A thought that they leave open is closed."""
+        ids = [index for index in ids if index not in self.ends]
+        while self.split(prompt_ids, ids)[1]:
+            ids.pop()
+        closing = closing_tag(self._written(prompt_ids, ids))
+        return prompt_ids + ids + self._encode(f"\n{closing}\n\n" if closing.startswith("</") else closing)
+
+    def opening_tag(self, prompt_ids: Sequence[int]) -> str:
+        """The tag with which the prompt ends, if it leaves the model in a thought."""
+        tail = self.tokenizer.decode(prompt_ids[-_TAIL:]).rstrip()
+        return next((tag for tag in TAGS if tail.endswith(tag)), "")
+
+    def _written(self, prompt_ids: Sequence[int], ids: Sequence[int]) -> str:
+        return self.opening_tag(prompt_ids) + self.tokenizer.decode([i for i in ids if i not in self._unwritten])
+
+    def _unless_mark(self, name: re.Match[str]) -> str:
+        return "" if self.tokenizer.convert_tokens_to_ids(name[0]) in self._marks else name[0]
 
     def first_tokens(self, options: Sequence[str]) -> list[list[int]]:
         """The first token of each option that is not a mere space: one list with a space before them, one without."""
@@ -60,15 +111,19 @@ class Template:
         return [index for index in self.tokenizer(text, add_special_tokens=False)["input_ids"] if index < self.size]
 
 
-def render(tokenizer: Any, messages: list[Message], to_continue: bool) -> str:
-    apply = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=to_continue)
-    for attempt in (messages, _alternating(messages)):
+def render(tokenizer: Any, messages: list[Message], to_continue: bool, keywords: Mapping[str, Any] = {}) -> str:
+    def apply(attempt: list[Message]) -> str:
+        return tokenizer.apply_chat_template(attempt, tokenize=False, add_generation_prompt=to_continue, **keywords)
+
+    filled = [m if m["content"].strip() else m | {"content": "..."} for m in messages]  # Mistral's wants no empty turn
+    reason: object = "it drops the system message"
+    for attempt in (messages, _alternating(messages), filled, _alternating(filled)):
         marked = [m | {"content": m["content"] + "~"} if m["role"] == "system" else m for m in attempt]
         try:
             text = apply(attempt)
             if marked == attempt or apply(marked) != text:  # some templates drop a system message without a word
                 return text
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             reason = error
     raise DialogymError(f"The chat template of {tokenizer.name_or_path} refuses this dialogue: {reason}")
 
