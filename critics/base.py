@@ -1,14 +1,18 @@
 """What every critic offers, and the two equations that are built on its scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dialogym.models.store import Network
+from dialogym.models.tokens import MOST_TOKENS
 
 Dialogues = Sequence[Sequence[str]]
+UNREAD = 4.0
+"""What it costs a reply that none of it is read. A good reply and a random one differ by about as much."""
 
 
 class Critic(Network):
@@ -32,10 +36,23 @@ class Critic(Network):
         starts = range(0, len(dialogues), chunk)
         return torch.cat([self(dialogues[i : i + chunk], candidates[i : i + chunk]) for i in starts])
 
+    def unread(self, turns: Sequence[str], reply: str) -> float:
+        """The share of a reply that is past this critic's limit, and that its score takes no account of."""
+        return 0.0
+
+    def unread_costs(self, dialogues: Dialogues, replies: Sequence[str]) -> Tensor:
+        """[B], to take from an agent's scores. Or else it could say anything in the part that is not read."""
+        return UNREAD * torch.tensor([*map(self.unread, dialogues, replies)], device=self.device)
+
     @classmethod
     def open(cls, folder: Path) -> "Critic":
         """Load a critic of this class, with whatever it keeps beside its weights."""
         raise NotImplementedError
+
+
+def unread_share(text: str, encode: Callable[[str], Sequence[Any]], most: int = MOST_TOKENS) -> float:
+    """Of a text's words and marks, those past the `most` that are read. A text of few characters need not be split."""
+    return 0.0 if len(text) <= most else 1 - most / max(len(encode(text)), most)
 
 
 def log_share(scores: Tensor) -> Tensor:

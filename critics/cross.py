@@ -1,5 +1,6 @@
 """A critic that tunes a Hugging Face encoder to read the dialogue and the response together."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +16,11 @@ class CrossCritic(EncoderCritic):
     def __init__(self, encoder: Any, tokenizer: Any, turns: int, tokens: int) -> None:
         super().__init__(encoder, tokenizer, turns, tokens)
         self.head = nn.Linear(encoder.config.hidden_size, 1)
+
+    def room(self, turns: Sequence[str]) -> int:
+        """The longer text of a pair is cut first."""
+        both = 3 * self.tokens - self.tokenizer.num_special_tokens_to_add(pair=True)
+        return max(both - self.count(self.history(turns)), both // 2)
 
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
         candidates = with_neighbours(candidates) if in_batch else candidates

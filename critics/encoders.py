@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.text import join, tokenize
-from dialogym.critics.base import Critic
+from dialogym.critics.base import Critic, unread_share
 from dialogym.models.hub import open_shell, save_shell
 
 _BATCH = 48
@@ -45,6 +45,18 @@ class EncoderCritic(Critic):
             pooled.append(pool(self.encoder(**batch, output_hidden_states=True).hidden_states, batch.attention_mask))
         places = {text: place for place, text in enumerate(distinct)}
         return torch.cat(pooled)[[places[text] for text in texts]]
+
+    def unread(self, turns: Sequence[str], reply: str) -> float:
+        room = self.room(turns)
+        read = room / max(self.count(plain_style(reply)), room)
+        return 1 - read * (1 - unread_share(reply, tokenize, _MOST_WORDS))
+
+    def room(self, turns: Sequence[str]) -> int:
+        """For a reply to `turns`, in the encoder's tokens."""
+        return self.tokens - self.tokenizer.num_special_tokens_to_add()
+
+    def count(self, text: str) -> int:
+        return len(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
 
     def history(self, dialogue: Sequence[str]) -> str:
         return f" {self.tokenizer.sep_token} ".join(map(plain_style, dialogue[-self.turns :]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD, Vocabulary
-from dialogym.critics.base import Critic, Dialogues, with_other_rows
+from dialogym.critics.base import Critic, Dialogues, unread_share, with_other_rows
 from dialogym.models.layers import BiEncoder
 from dialogym.models.tokens import MOST_TOKENS, first_occurrences, lengths, pad, trim
 from dialogym.models.word_vectors import WordVectors
@@ -57,6 +57,9 @@ class LstmCritic(Critic):
         most = self.max_length if self.training else MOST_TOKENS
         responses = pad([self.vocabulary.encode(text)[:most] for text in texts], self.device)
         return self.score_ids(queries, responses.view(len(queries), -1, responses.shape[1]), in_batch)
+
+    def unread(self, turns: Sequence[str], reply: str) -> float:
+        return unread_share(reply, self.vocabulary.encode)
 
     def score_ids(self, queries: Tensor, candidates: Tensor, in_batch: bool = False) -> Tensor:
         """The same, for ids in this critic's vocabulary: [B, L] and [B, K, L']."""

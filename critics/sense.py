@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import PAD, UNK, Vocabulary
-from dialogym.critics.base import Critic, Dialogues, with_other_rows
+from dialogym.critics.base import Critic, Dialogues, unread_share, with_other_rows
 from dialogym.critics.lexicon import Lexicon
 from dialogym.models.layers import BiEncoder
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad, trim
@@ -123,6 +123,9 @@ class SenseCritic(Critic):
         """A last full stop and the spelling "do n't" are habits of a corpus, and are not read."""
         words = tokenize(text.replace(" n't", "n't"))
         return self.vocabulary.ids(words[:-1] if words and words[-1] in ".。" else words)
+
+    def unread(self, turns: Sequence[str], reply: str) -> float:
+        return unread_share(reply, self.ids)
 
     def read(self, dialogues: Dialogues, candidates: Dialogues) -> Contest:
         """Each distinct text is read once. The LSTM reads the end of the query, and no earlier turn."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.text import tokenize
-from dialogym.critics.base import Critic, Dialogues, with_neighbours
+from dialogym.critics.base import UNREAD, Critic, Dialogues, with_neighbours
 from dialogym.critics.transcript import TURNS, Transcripts, uniform
 from dialogym.metrics.diversity import ngrams, repeated_share
 from dialogym.models.hub import fetch, fetch_tokenizer
 
 STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
-PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": 4.0}
+PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": UNREAD}
 """In standard deviations of the probe, for a reply that is wholly so."""
 CHUNK = 8
 

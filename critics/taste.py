@@ -3,6 +3,7 @@ another critic's score."""
 
 import math
 import zlib
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -42,6 +43,9 @@ class TasteCritic(Critic):
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
         candidates = with_neighbours(candidates) if in_batch else candidates
         return self.add_taste(dialogues, candidates, self.base_scores(dialogues, candidates))
+
+    def unread(self, turns: Sequence[str], reply: str) -> float:
+        return sum(base.unread(turns, reply) for base in self._base)
 
     def base_scores(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
         nothing = torch.zeros(len(dialogues), len(candidates[0]), device=self.device)

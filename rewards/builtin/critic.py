@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dialogym.critics.base import Critic, log_share
+from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.critics.base import Critic, log_share, unread_share
 from dialogym.critics.lstm import LstmCritic
 from dialogym.rewards.episodes import Episodes
 from dialogym.runs.resources import Resources
@@ -44,4 +45,13 @@ def critic_scores(critic: Critic, episodes: Episodes, fields: Sequence[str]) -> 
         return critic.score_ids(episodes.tokens("queries").ids, candidates)
     earlier = episodes.contexts if critic.turns > 1 else [[]] * len(episodes)
     dialogues = [[*turns, query] for turns, query in zip(earlier, episodes.queries, strict=True)]
-    return critic.score(dialogues, list(zip(*(getattr(episodes, field) for field in fields), strict=True)))
+    scores = critic.score(dialogues, list(zip(*(getattr(episodes, field) for field in fields), strict=True)))
+    scores[:, fields.index("responses")] -= critic.unread_costs(dialogues, episodes.responses)
+    return scores
+
+
+def unread_shares(episodes: Episodes, vocabulary: Vocabulary, device: torch.device) -> Tensor:
+    """[episodes]: the share of each response that `episodes.tokens` leaves out. A policy's own ids come whole."""
+    if episodes.has_ids("responses", vocabulary):
+        return torch.zeros(len(episodes), device=device)
+    return torch.tensor([unread_share(text, vocabulary.encode) for text in episodes.responses], device=device)

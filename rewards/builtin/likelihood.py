@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from dialogym.corpus.vocabulary import UNK
+from dialogym.corpus.vocabulary import UNK, Vocabulary
+from dialogym.rewards.builtin.critic import unread_shares
 from dialogym.rewards.episodes import Episodes
 from dialogym.runs.resources import Resources
 
@@ -22,7 +23,8 @@ class MmiReward:
     def __call__(self, episodes: Episodes) -> Tensor:
         query, response = (episodes.tokens(f, self.vocabulary, self._inverse.device) for f in ("queries", "responses"))
         no_skeleton = torch.zeros_like(response.ids[:, :1])
-        return self._inverse.log_likelihood(response.ids, no_skeleton, query.ids) / (query.lengths + 1)
+        scores = self._inverse.log_likelihood(response.ids, no_skeleton, query.ids) / (query.lengths + 1)
+        return _less_unread(scores, episodes, self.vocabulary)
 
 
 class FluencyReward:
@@ -39,4 +41,10 @@ class FluencyReward:
         nothing = torch.zeros_like(response.ids[:, :1])
         # <unk> stands for all the unknown words together, so one of them is far less likely than it.
         unknown = (response.ids == UNK).sum(1) * math.log(len(self.vocabulary))
-        return (self._model.log_likelihood(nothing, nothing, response.ids) - unknown) / (response.lengths + 1)
+        scores = (self._model.log_likelihood(nothing, nothing, response.ids) - unknown) / (response.lengths + 1)
+        return _less_unread(scores, episodes, self.vocabulary)
+
+
+def _less_unread(scores: Tensor, episodes: Episodes, vocabulary: Vocabulary) -> Tensor:
+    """The share of a response that is past the model's limit costs what a blind guess at a word does."""
+    return scores - math.log(len(vocabulary)) * unread_shares(episodes, vocabulary, scores.device)

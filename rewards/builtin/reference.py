@@ -7,6 +7,7 @@ from dialogym.corpus.skeletons import proxy_skeleton
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.metrics.overlap import spaced
+from dialogym.rewards.builtin.critic import unread_shares
 from dialogym.rewards.episodes import Episodes
 from dialogym.runs.resources import Resources
 
@@ -41,7 +42,7 @@ class ChrfReward:
 class EmbeddingReward:
     """How near the response is to the reference in meaning, by the corpus's word vectors.
 
-    A cosine, from −1 to 1; 0 where either text has no known word.
+    A cosine, from −1 to 1; 0 where either text has no known word. What is too long to be read counts as −1.
     """
 
     def __init__(self, resources: Resources) -> None:
@@ -52,7 +53,8 @@ class EmbeddingReward:
             self._vectors.embed(episodes.tokens(field, self.vocabulary, self._vectors.device).ids)
             for field in ("responses", "references")
         )
-        return (response * reference).sum(-1)
+        cosines = (response * reference).sum(-1)
+        return cosines - (cosines + 1) * unread_shares(episodes, self.vocabulary, cosines.device)
 
 
 class SkeletonF1Reward:

@@ -7,6 +7,7 @@ from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import UNK
 from dialogym.metrics.diversity import repeated_share
 from dialogym.models.tokens import first_occurrences
+from dialogym.rewards.builtin.critic import unread_shares
 from dialogym.rewards.episodes import Episodes
 from dialogym.runs.resources import Resources
 
@@ -57,6 +58,7 @@ class NoveltyReward:
     """A reward for words that the training responses seldom use: the opposite of "I don't know".
 
     The mean rarity of the response's tokens. A word counts once, and so do all unknown words together.
+    What is too long to be read counts as 0.
     """
 
     def __init__(self, resources: Resources) -> None:
@@ -65,4 +67,5 @@ class NoveltyReward:
 
     def __call__(self, episodes: Episodes) -> Tensor:
         ids, lengths, _ = episodes.tokens("responses", self.vocabulary, self._rarity.device)
-        return (self._rarity[ids] * first_occurrences(ids)).sum(-1) / lengths.clamp(min=1)
+        rarity = (self._rarity[ids] * first_occurrences(ids)).sum(-1) / lengths.clamp(min=1)
+        return rarity * (1 - unread_shares(episodes, self.vocabulary, rarity.device))

@@ -38,8 +38,9 @@ def _episode_scores(judge: Critic, sides: tuple[Replies, Replies], progress: Pro
     progress.start("Ask the judge", len(distinct))
     for start in range(0, len(distinct), _BATCH):
         batch = distinct[start : start + _BATCH]
-        found = judge.score([turns for turns, _ in batch], [[text] for _, text in batch])
-        scores.update(zip(batch, found[:, 0].tolist(), strict=True))
+        dialogues, texts = zip(*batch, strict=True)
+        found = judge.score(dialogues, [[text] for text in texts])[:, 0] - judge.unread_costs(dialogues, texts)
+        scores.update(zip(batch, found.tolist(), strict=True))
         progress.advance(len(batch))
     episodes = [[reply.episode for reply in side.said] for side in sides]
     return [
