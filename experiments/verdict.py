@@ -1,6 +1,7 @@
 """Say whether a gain is real, from a file of replies before and after any training.
 
 A line has "query" or "context" (a list of turns), "before" and "after", and optionally "reference".
+With no --reward, the scores in "reward_before" and "reward_after" are used, if the file has them.
 
 Example: dialogym verdict replies.jsonl --reward mine.py:kind"""
 

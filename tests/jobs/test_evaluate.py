@@ -202,3 +202,76 @@ def test_a_cascade_takes_a_judge_that_it_does_not_train_against(retrain, run, cl
     assessed = json.loads(cli("assess", report["run"], "--judge", judge, "--json").out)
     assert assessed["judge"]["after"] == pytest.approx(report["after"]["judge"], abs=1e-4)
     assert "not trained against" in cli("cascade", "--run", run, "--judge", judge, "--critic", judge).error
+
+
+@pytest.mark.parametrize("form", ["file", "table", "columns", "keywords"])
+def test_stored_scores_are_used_and_named(form, evaluate, cli, run, tmp_path):
+    early, late = [None, *[1.0] * 63], [100.0, *[3.5] * 63]
+    scores = [{"reward_before": b, "reward_after": a, "reward": 9} for b, a in zip(early, late, strict=True)]
+    rows = [row | own for row, own in zip(rows_of(STRAY, FITTING), scores, strict=True)]
+    (tmp_path / "file").write_text("\n".join(map(json.dumps, rows)))
+    with (tmp_path / "table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([map(str.title, rows[0]), *(row.values() for row in rows)])
+    if form == "keywords":
+        report = evaluate(reward=None, reward_before=early, reward_after=late)
+    elif form == "columns":
+        report = evaluate(reward=None, prompts=[{"prompt": q} | own for q, own in zip(QUERIES, scores, strict=True)])
+    else:
+        report = json.loads(cli("verdict", "file" if form == "file" else "table.csv", "--run", run, "--json").out)
+    assert (report["before"]["reward"], report["after"]["reward"], report["verdict"]) == (1, 3.5, "gain")
+    assert (report["before"]["unscored"], report["reward"]) == (1, "stored in reward_before and reward_after")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"reward_after": None}, "no score in reward_after"),
+        ({"reward_after": [1]}, "a score for each of the 64 prompts"),
+        ({"reward_after": [1] * 63 + ["good"]}, "reward_after, row 64: 'good' is no score"),
+        ({"after": lambda dialogues: ["Hi."] * len(dialogues)}, "belong to stored replies"),
+    ],
+)
+def test_stored_scores_that_cannot_be_compared_are_refused(evaluate, given, message):
+    with pytest.raises(dialogym.DialogymError, match=message):
+        evaluate(**{"reward": None, "reward_before": [0] * 64, "reward_after": [1] * 64} | given)
+
+
+def test_a_given_reward_comes_before_stored_scores_and_is_named_without_arguments(verdict):
+    rows = [row | {"reward_before": 5, "reward_after": 5} for row in rows_of(STRAY, FITTING)]
+    printed = " ".join(
+        verdict(rows, "on_topic", "--reward", "length(target=77)=-0.5", "--reward", "copy=0").out.split()
+    )
+    assert "On 64 queries, by the reward on_topic - 0.5 × length " in printed
+    assert "Verdict: gain" in printed
+
+
+@pytest.mark.parametrize("after", [FITTING, lambda talks: [FITTING[QUERIES.index(t[0]["content"])] for t in talks]])
+def test_a_reward_that_looks_replies_up_is_given_no_made_up_one(evaluate, after):
+    worth = dict.fromkeys(FITTING, 2)
+    assert evaluate(after=after, reward=lambda e: [worth[text] for text in e.responses])["after"]["reward"] == 2
+
+
+@pytest.mark.parametrize("as_policy", [False, True])
+def test_reasoning_is_neither_scored_nor_judged(evaluate, as_policy):
+    thinking, thoughts = {q: f"<think>What about you?</think>{a}" for q, a in zip(QUERIES, FITTING, strict=True)}, set()
+
+    def policy(dialogues):
+        return [thinking[each[0]["content"]] for each in dialogues]
+
+    def long(episodes):
+        thoughts.update(episodes.thoughts)
+        return [*map(len, episodes.responses)]
+
+    assert evaluate(after=policy if as_policy else [*thinking.values()], reward=long) == evaluate(reward=long)
+    assert thoughts == {"", "What about you?"}
+
+
+@pytest.mark.parametrize("text", ["", "<think>Let me"])
+@pytest.mark.parametrize("who", ["before", "partner"])
+def test_one_that_never_answers_is_refused_at_the_start(evaluate, who, text):
+    def never_asked(dialogues):
+        pytest.fail("The work began.")
+
+    players = dict.fromkeys(["before", "after"], never_asked) | {"partner": lambda talks: ["Go on."] * len(talks)}
+    with pytest.raises(dialogym.DialogymError, match="answered nothing"):
+        evaluate(**players | {who: lambda dialogues: [text] * len(dialogues)}, turns=2)

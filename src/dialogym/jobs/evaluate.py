@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.prompts import read_prompts
+from dialogym.corpus.thoughts import split_thought
 from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
 from dialogym.jobs.learn_settings import LearnSettings
+from dialogym.jobs.scoring import scored, with_stored_scores
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
+from dialogym.policies.server import ServerPolicy
 from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.reports.report import Report
@@ -22,22 +25,25 @@ from dialogym.rewards.mix import Mix, RewardSpec, open_reward, try_reward
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources, check_judge
 from dialogym.settings import Settings
-from dialogym.stages.text_replies import MOMENTS, Side, read_sides, scored, side_of
+from dialogym.stages.text_replies import MOMENTS, Side, read_sides, side_of
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.reader import Reader
 from dialogym.verdict.replies import Replies
-from dialogym.verdict.verdict import judge
+from dialogym.verdict.verdict import judge, reward_name
 
 DEFAULT_REWARD = "match"
-_BATCH = 64
+_STORED = "stored in reward_before and reward_after"
+_BATCH, _TRIED = 64, 8
 
 
 def evaluate(
     after: Any,
     before: Any,
     prompts: Any,
-    reward: RewardSpec = DEFAULT_REWARD,
+    reward: RewardSpec | None = None,
     *,
+    reward_before: Sequence[float | None] | None = None,
+    reward_after: Sequence[float | None] | None = None,
     turns: int = 1,
     partner: Any = None,
     system_prompt: str = "",
@@ -50,6 +56,8 @@ def evaluate(
     """The report on whether `after` answers `prompts` better than `before`.
 
     Each of the two is a policy, the name of one, or a list with a reply for each prompt. `prompts` is a file or a list.
+    With no `reward`, two lists are judged by their stored scores: `reward_before` and `reward_after`, or the prompts'
+    columns of those names. Where there are none, the reward is `match`.
     With several `turns`, a policy talks with `partner`, by default the starter cascade.
     `max_new_tokens` and `temperature` are for a Hugging Face model or a server that is given by name.
     `settings` are those of the `verdict` command, such as `run`, `critic`, `judge` and `device`.
@@ -58,27 +66,47 @@ def evaluate(
         raise DialogymError(f"seed must be a whole number, 0 or more, not {seed!r}.")
     asked, given = read_prompts(prompts, system_prompt), dict(zip(MOMENTS, (before, after), strict=True))
     texts = {moment: side_of(asked, [*each], moment) for moment, each in given.items() if _is_text(each)}
+    scores = dict(zip(MOMENTS, (reward_before, reward_after), strict=True))
+    settings |= {} if reward is None else {"reward": reward}
     with display(progress) as shown:
-        mix, resources = open_reward(shown, reward=reward, **settings)
-        try_reward(mix, asked, shown)
+        if len(texts) == len(MOMENTS):
+            return _judge_texts(texts, scores, shown, settings)
+        if reward is None and any(each is not None for each in scores.values()):
+            raise DialogymError("Stored scores belong to stored replies. Give before and after as lists of replies.")
+        mix, resources = open_reward(shown, **{"reward": DEFAULT_REWARD} | settings)
+        try_reward(mix, asked, shown, own=not texts)  # real replies are the better trial: a reward may look them up
         check_judge(resources.settings.judge)
+        sides = {moment: _scored(side, moment, mix, shown) for moment, side in texts.items()}
         opening = partial(open_policy, device=resources.device, max_new_tokens=max_new_tokens, temperature=temperature)
         talks = Talks(mix, None, None if partner is None else opening(partner), turns, resources)
         talks.try_partner(asked)
-        sides = [  # with one model in memory at a time
-            _scored(texts[moment], moment, mix, shown)
-            if moment in texts
-            else _played(opening(given[moment]), moment, talks, asked, seed, shown)
-            for moment in MOMENTS
-        ]
-        return _report(sides, resources, shown)
+        if isinstance(after, ServerPolicy) or (isinstance(after, str) and "://" in after):
+            given["after"] = _answering(opening(after), "after", asked)
+        if "before" not in sides:  # with one model in memory at a time
+            sides["before"] = _played(_answering(opening(before), "before", asked), "before", talks, asked, seed, shown)
+        if "after" not in sides:
+            sides["after"] = _played(opening(given["after"]), "after", talks, asked, seed, shown)
+        return _report([sides[moment] for moment in MOMENTS], reward_name(mix.terms), resources, shown)
 
 
 def judge_file(path: str, progress: Progress, **settings: Any) -> Report:
     """What the `verdict` command prints."""
-    sides = read_sides(path)
+    return _judge_texts(read_sides(path), {}, progress, settings)
+
+
+def _judge_texts(
+    sides: Mapping[str, Side], scores: Mapping[str, Any], progress: Progress, settings: dict[str, Any]
+) -> Report:
+    """To name a critic is to ask for its reward, and not for the stored scores."""
+    if not ("reward" in settings or settings.get("critic")) and (stored := with_stored_scores(sides, scores)):
+        return _report(stored, _STORED, Resources.open(progress=progress, **settings), progress)
     mix, resources = open_reward(progress, **{"reward": DEFAULT_REWARD} | settings)
-    return _report([_scored(side, moment, mix, progress) for moment, side in sides.items()], resources, progress)
+    check_judge(resources.settings.judge)
+    mix.note_unknown_words(
+        [turn for each in sides["after"].prompts for turn in turns_of(each)], "the prompts", progress
+    )
+    replies = [_scored(sides[moment], moment, mix, progress) for moment in MOMENTS]
+    return _report(replies, reward_name(mix.terms), resources, progress)
 
 
 def assess(run: str, progress: Progress, **settings: Any) -> tuple[dict[str, Report], bool]:
@@ -90,10 +118,10 @@ def assess(run: str, progress: Progress, **settings: Any) -> tuple[dict[str, Rep
     samples, is_chat = read_sides(str(folder.part("samples.jsonl"))), folder.command == "learn"
     mix, resources = open_reward(progress, **({"reward": DEFAULT_REWARD} if is_chat else {"run": run}) | settings)
     sides = [_scored(side, moment, mix, progress) for moment, side in samples.items()]
-    reports = {"reward": _report(sides, resources, progress)}
+    reports = {"reward": _report(sides, reward_name(mix.terms), resources, progress)}
     for term in progress.track("Judge each reward", mix.terms, len(mix.terms)):
         own = [replace(side, rewards=(-1 if term.weight < 0 else 1) * side.terms[term.name]) for side in sides]
-        reports[f"reward/{term.name}"] = _report(own, resources, progress, with_opinion=False)
+        reports[f"reward/{term.name}"] = _report(own, term.name, resources, progress, with_opinion=False)
     trained = folder.settings(LearnSettings if is_chat else Settings)
     return reports, (trained.reward, trained.critic) == ([term.spec for term in mix.terms], resources.settings.critic)
 
@@ -105,6 +133,17 @@ def _is_text(given: Any) -> bool:
 
 def _scored(side: Side, moment: str, mix: Mix, progress: Progress) -> Replies:
     return scored(side, mix, progress, f"Score the replies from {moment} training")
+
+
+def _answering(policy: Policy, moment: str, prompts: Sequence[Dialogue]) -> Policy:
+    """Anything would be a gain over silence. A model that training made silent is the verdict's to report."""
+    tried = prompts[:: -(-len(prompts) // _TRIED)]
+    if not any(split_thought(text)[1].strip() for text in ask(policy, tried, range(len(tried)))):
+        raise DialogymError(
+            f"The policy from {moment} training answered nothing to any of {len(tried)} prompts. Check that it is the "
+            "right one. If it reasons before it replies, raise max_new_tokens."
+        )
+    return policy
 
 
 def _played(policy: Policy, moment: str, talks: Talks, prompts: list[Dialogue], seed: int, shown: Progress) -> Replies:
@@ -128,7 +167,9 @@ def _played(policy: Policy, moment: str, talks: Talks, prompts: list[Dialogue], 
     )
 
 
-def _report(sides: Sequence[Replies], resources: Resources, progress: Progress, with_opinion: bool = True) -> Report:
+def _report(
+    sides: Sequence[Replies], reward: str, resources: Resources, progress: Progress, with_opinion: bool = True
+) -> Report:
     """A run on a corpus of its own can read that corpus's language."""
     before, after = sides
     if np.isnan(before.rewards + after.rewards).all():
@@ -136,4 +177,4 @@ def _report(sides: Sequence[Replies], resources: Resources, progress: Progress, 
     has_own = not resources.folder.is_starter and resources.folder.has("pretrained/judge")
     report = judge(before, after, reader=Reader(resources) if has_own else None)
     add_opinion(report, resources.named_judge if with_opinion else None, before, after, progress)
-    return Report(report)
+    return Report(report, reward=reward)

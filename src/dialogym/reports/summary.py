@@ -93,8 +93,9 @@ def figure_rows(report: Mapping[str, Any]) -> Iterator[Row]:
 
 def figures_title(report: Mapping[str, Any]) -> str:
     """Only a run is known to have kept its queries out of training."""
-    queries = report["queries"]
-    return f"On {queries:,} {'held-out ' if 'run' in report else ''}{'query' if queries == 1 else 'queries'}"
+    queries, reward = report["queries"], report.get("reward")
+    title = f"On {queries:,} {'held-out ' if 'run' in report else ''}{'query' if queries == 1 else 'queries'}"
+    return f"{title}, by the reward {reward}" if reward else title
 
 
 def cascade_notes(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

@@ -1,7 +1,7 @@
 """From two sets of replies and their rewards to figures, warnings and one word."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -72,6 +72,7 @@ def judge(
     else:
         verdict, reason = _decide(changes["reward"], errors, signs)
     return {
+        "reward": " + ".join(after.terms),
         "queries": len(np.unique(pairing.prompts[1])),
         "conversations": len(np.unique(pairing.groups[1])),
         "before": early,
@@ -83,6 +84,12 @@ def judge(
         "reason": reason,
         "learned": learned,
     }
+
+
+def reward_name(terms: Iterable[Any]) -> str:
+    """For a report's `reward`, such as "match + 0.5 × length". Arguments are left out, since reports are sent on."""
+    parts = (term.name if term.weight == 1 else f"{term.weight:g} × {term.name}" for term in terms if term.weight)
+    return " + ".join(parts).replace("+ -", "- ")
 
 
 def _read_decoded(sides: Sequence[Replies], reader: Reader, errors: float) -> tuple[list[Sign], dict[str, Any]]:
