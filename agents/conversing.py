@@ -43,7 +43,8 @@ def play(policy: Trainable, talks: Talks, prompts: Sequence[Dialogue], seeds: Se
             # The third number sets the agent's chance apart from the partner's.
             own = [int(np.random.SeedSequence([seeds[s], len(turns[s]), 1]).generate_state(1)[0]) for s in slots]
             said = policy.sample([dialogues[slot] for slot in slots], own)
-            paid = talks.say(slots, [turn.text for turn in said], [turn.ids for turn in said])
+            thoughts, cut = [turn.thought for turn in said], [turn.is_cut for turn in said]
+            paid = talks.say(slots, [turn.text for turn in said], [turn.ids for turn in said], thoughts, cut)
             for slot, turn, reward in zip(slots, said, paid.tolist(), strict=True):
                 turns[slot].append(turn)
                 rewards[slot].append(reward)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, swapped
+from dialogym.corpus.thoughts import split_thought
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure
 from dialogym.policies.naming import open_policy
@@ -43,10 +44,14 @@ class Talk:
     """How often the agent has spoken."""
     ids: Sequence[int] | None = None
     """Its last turn as a model wrote it, where that is known."""
+    thought: str = ""
+    """The reasoning before that turn, which only a reward reads."""
+    is_cut: bool = False
+    """Whether the cap on tokens cut that turn off."""
     last_words: str = ""
     """What the agent is told as the talk ends, and does not answer."""
     error: str = ""
-    """How the partner failed."""
+    """How the partner failed. Such an episode is not scored."""
     terms: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -63,7 +68,7 @@ class Talks:
     """Each slot holds a talk, in which the agent speaks up to `turns` times and a partner answers all but the last.
 
     `turn_reward` is paid after each of the agent's turns, and `reward` at the end. A game with other rules
-    overrides `open`, `take`, `partner_view` and `scored_view`.
+    overrides `open`, `add_turn`, `partner_view` and `scored_view`.
     """
 
     def __init__(
@@ -113,15 +118,22 @@ class Talks:
         """As the agent sees them. Each is a copy, which later turns do not change."""
         return [copied(talk.dialogue) for talk in self.slots]
 
-    def say(self, slots: Sequence[int], texts: Sequence[str], ids: Sequence[Sequence[int]] = ()) -> np.ndarray:
+    def say(
+        self,
+        slots: Sequence[int],
+        texts: Sequence[str],
+        ids: Sequence[Sequence[int]] = (),
+        thoughts: Sequence[str] = (),
+        cut: Sequence[bool] = (),
+    ) -> np.ndarray:
         """Add the agent's turns and the partner's answers. Gives this step's rewards, with NaN where unscored: [slots].
 
-        The partner and each reward are called once.
+        `thoughts` has any reasoning that is parted from the texts. The partner and each reward are called once.
         """
         talks = self._waiting_in(slots)
-        for talk, written in zip_longest(talks, ids):
-            talk.ids = written
-        rewards = self.speak(talks, texts)
+        for talk, written, is_cut in zip_longest(talks, ids, cut):
+            talk.ids, talk.is_cut = written, bool(is_cut)
+        rewards = self.speak(talks, texts, thoughts)
         self._hear_partner(talks)
         return rewards + self.settle(talks)
 
@@ -156,17 +168,23 @@ class Talks:
             if talk.speaker == AGENT:
                 self.take(talk, "Hello.")
         talks = [talk for talk in talks if talk.speaker == PARTNER]
-        answers = self._answers(talks) if talks else [""]
-        if all(isinstance(answer, Exception) for answer in answers):
-            raise DialogymError(f"The partner cannot answer: {_described(answers[0])}")
+        if talks and all(failures := [*map(_failure, self._answers(talks))]):
+            raise DialogymError(f"The partner cannot answer: {failures[0]}")
+
+    def take(self, talk: Talk, text: str, thought: str = "") -> None:
+        """Add the turn of whichever side must speak. Its reasoning is private, so the rules see only the reply."""
+        tagged, reply = split_thought(text)
+        if talk.speaker == AGENT:
+            talk.thought = thought or tagged
+        self.add_turn(talk, reply)
 
     # The rules.
 
     def open(self, prompt: Dialogue, seed: int) -> Talk:
         return Talk(deepcopy(as_dialogue(prompt)), seed)
 
-    def take(self, talk: Any, text: str) -> None:
-        """Add the turn of whichever side must speak, and decide who speaks next."""
+    def add_turn(self, talk: Any, text: str) -> None:
+        """Add the reply of whichever side must speak, and decide who speaks next."""
         is_last = text.rstrip().endswith(END)
         text = text.rstrip().removesuffix(END).rstrip() if is_last else text
         if talk.speaker == AGENT:
@@ -193,30 +211,40 @@ class Talks:
         view.extras["farewell"] = talk.last_words if talk.ending == PARTNER else None
         return view
 
+    def as_scored(self, prompt: Dialogue) -> Dialogue:
+        """A prompt with all the columns that a reward will find, for `try_reward`."""
+        return Dialogue(prompt, prompt.extras | {"farewell": None})
+
     def partner_outcome(self, talk: Any, reward: float) -> tuple[float, str]:
         """Where the partner is a player too: its reward for a step that paid the agent `reward`, and its last words."""
         return reward, talk.dialogue[-1]["content"] if talk.ending in (AGENT, "turns") else ""
 
     # The parts of a step, for an adapter that plays both sides.
 
-    def speak(self, talks: Sequence[Talk], texts: Sequence[str]) -> np.ndarray:
+    def speak(self, talks: Sequence[Talk], texts: Sequence[str], thoughts: Sequence[str] = ()) -> np.ndarray:
         """Add the agent's turns, and pay `turn_reward` for them."""
         if len(texts) != len(talks) or not all(isinstance(text, str) for text in texts):
             raise DialogymError(f"The agent must give one text for each of {len(talks)} talks, not {texts!r:.80}.")
-        for talk, text in zip(talks, texts, strict=True):
-            self.take(talk, text)
+        for talk, text, thought in zip(talks, texts, thoughts or [""] * len(talks), strict=True):
+            self.take(talk, text, thought)
         return self._pay(self.turn_reward, talks, "turn_") if self.turn_reward and talks else np.zeros(len(talks))
 
     def settle(self, talks: Sequence[Talk]) -> np.ndarray:
-        """Pay `reward` for those of `talks` that have just ended."""
+        """Pay `reward` for those of `talks` that have just ended, unless their partner failed."""
         rewards = np.array([np.nan if talk.speaker is None else 0.0 for talk in talks])
-        if over := [place for place, talk in enumerate(talks) if talk.speaker is None and talk.turns]:
+        for talk in talks:
+            if talk.speaker is None and talk.error:
+                talk.terms.clear()
+        if over := [n for n, talk in enumerate(talks) if talk.speaker is None and talk.turns and not talk.error]:
             rewards[over] = self._pay(self.reward, [talks[place] for place in over])
         return rewards
 
     def _pay(self, reward: Mix, talks: Sequence[Talk], prefix: str = "") -> np.ndarray:
         views, ids = [*map(self.scored_view, talks)], [talk.ids for talk in talks if talk.ids is not None]
-        scores = reward.score(dialogue_episodes(views, self.resources, ids if len(ids) == len(talks) else None))
+        known = {"thoughts": [talk.thought for talk in talks], "cut": [talk.is_cut for talk in talks]}
+        scores = reward.score(
+            dialogue_episodes(views, self.resources, ids if len(ids) == len(talks) else None, **known)
+        )
         for name, values in scores.terms.items():
             for talk, value in zip(talks, values.tolist(), strict=True):
                 talk.terms[prefix + name] = talk.terms.get(prefix + name, 0.0) + value
@@ -225,12 +253,12 @@ class Talks:
     def _hear_partner(self, talks: Sequence[Talk]) -> None:
         talks = [talk for talk in talks if talk.speaker == PARTNER]
         for talk, answer in zip(talks, self._answers(talks) if talks else (), strict=True):
-            if isinstance(answer, str) and answer.strip():
-                self.take(talk, answer)
+            if failure := _failure(answer):
+                self._fail(talk, failure)
             else:
-                self._fail(talk, _described(answer))
+                self.take(talk, str(answer))
 
-    def _answers(self, talks: Sequence[Talk]) -> Sequence[str | Exception]:
+    def _answers(self, talks: Sequence[Talk]) -> Sequence[str | BaseException]:
         """One call for all. If that fails, each is asked alone, so that one bad dialogue ends no other."""
         if self.partner is None:
             self.partner = open_policy(str(RunFolder.open(None).path))
@@ -238,10 +266,10 @@ class Talks:
         seeds = [int(np.random.default_rng([talk.seed, talk.turns, 2]).integers(2**31)) for talk in talks]
         try:
             return ask(self.partner, views, seeds)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if len(talks) == 1:
                 return [error]
-        answers: list[str | Exception] = []
+        answers: list[str | BaseException] = []
         last_heard = time.monotonic()
         for talk in talks:  # a server that is down would be tried again and again for each
             answers += self._answers([talk]) if time.monotonic() - last_heard < _PATIENCE else answers[-1:]
@@ -257,7 +285,8 @@ class Talks:
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"The partner failed in an episode, and later failures are only counted: {error}", stacklevel=1
+                f"The partner failed in an episode, which is unscored. Later failures are counted: {error}",
+                stacklevel=1,
             )
 
     def _waiting_in(self, slots: Sequence[int]) -> list[Talk]:
@@ -272,7 +301,9 @@ def copied(dialogue: Dialogue) -> Dialogue:
     return Dialogue(map(dict, dialogue), dialogue.extras)
 
 
-def _described(answer: str | Exception) -> str:
+def _failure(answer: str | BaseException) -> str:
+    """What is wrong with a partner's answer, if anything."""
     if isinstance(answer, str):
-        return "it answered nothing."
+        thought, reply = split_thought(answer)
+        return "" if reply.strip() else f"it answered nothing{' after its reasoning' * bool(thought)}."
     return str(answer) if isinstance(answer, DialogymError) else describe_failure(answer)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
+from dialogym.corpus.thoughts import split_thought
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad
@@ -87,7 +88,8 @@ class Episodes:
     as a function of no arguments. `ids` has fields that already are ids of `tokenizer`.
 
     `dialogues`, each of which ends with its response, can stand for the queries, contexts, responses, references and
-    extras. `response_ids` are the ids that a language model wrote, in its own tokenizer.
+    extras. `response_ids` are the ids that a language model wrote, in its own tokenizer. Reasoning that a response
+    has in `<think>` tags is moved to `thoughts`.
     """
 
     queries = _field("queries", "The turn that each response answers.")
@@ -112,17 +114,18 @@ class Episodes:
     ) -> None:
         for field in fields:
             _check_name(field)
-        self._dialogues = None if dialogues is None else [_answered(dialogue) for dialogue in dialogues]
-        self._extras = columns_of([dialogue.extras for dialogue in self._dialogues or ()]) | dict(extras or {})
+        written = [_answered(dialogue) for dialogue in (() if dialogues is None else dialogues)]
+        self._dialogues = None if dialogues is None else [*map(_without_thoughts, written)]
+        self._extras = columns_of([dialogue.extras for dialogue in written]) | dict(extras or {})
         if self._dialogues is not None:
-            fields = _fields_of(self._dialogues) | fields
+            fields = _fields_of(self._dialogues) | {"responses": [each[-1]["content"] for each in written]} | fields
         references = self._extras.get("reference", [None])
         if "references" not in fields and all(isinstance(reference, str) for reference in references):
             fields["references"] = references
         self._fields, self._ids, self.tokenizer, self._response_ids = fields, ids or {}, tokenizer, response_ids
+        self._tagged: list[str] | None = None  # the reasoning in the responses' text, once that has been read
         self._size = len(self._ids["responses"]) if "responses" in self._ids else len(self._text("responses"))
-        self.thoughts = [""] * len(self) if thoughts is None else list(thoughts)
-        """The reasoning before each response, which is empty where there was none."""
+        self._thoughts = [""] * len(self) if thoughts is None else list(thoughts)
         self.cut = [False] * len(self) if cut is None else list(cut)
         """Whether the cap on tokens cut each response off."""
         self.fields_read: set[str] = set()
@@ -137,6 +140,12 @@ class Episodes:
 
     def has(self, field: str) -> bool:
         return field in self._fields
+
+    @property
+    def thoughts(self) -> list[str]:
+        """The reasoning before each response, which is empty where there was none."""
+        self._text("responses")
+        return [given or tagged for given, tagged in zip(self._thoughts, self._tagged or (), strict=True)]
 
     @property
     def contexts(self) -> list[list[str]]:
@@ -212,6 +221,10 @@ class Episodes:
         value = self._fields[field]
         if callable(value):
             value = self._fields[field] = value()
+        if field == "responses" and self._tagged is None:
+            parted = [*map(split_thought, value)]
+            self._tagged = [thought for thought, _ in parted]
+            value = self._fields[field] = [reply for _, reply in parted]
         return value
 
 
@@ -220,11 +233,19 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Sequence[Any]]:
 
 
 def _answered(given: Any) -> Dialogue:
-    """A copy, which later turns do not change."""
     dialogue = as_dialogue(given)
     if not dialogue or dialogue[-1]["role"] != "assistant":
         raise DialogymError('Each of the dialogues must end with the response to score, whose "role" is "assistant".')
-    return Dialogue(map(dict, dialogue), dialogue.extras)
+    return dialogue
+
+
+def _without_thoughts(dialogue: Dialogue) -> Dialogue:
+    """A copy, which later turns do not change."""
+    copy = Dialogue(map(dict, dialogue), dialogue.extras)
+    for message in copy:
+        if message["role"] == "assistant":
+            message["content"] = split_thought(message["content"])[1]
+    return copy
 
 
 def _fields_of(dialogues: Sequence[Dialogue]) -> dict[str, Any]:
@@ -236,7 +257,6 @@ def _fields_of(dialogues: Sequence[Dialogue]) -> dict[str, Any]:
     return {
         "contexts": [turns[:-1] for turns in asked],
         "queries": [turns[-1] if turns else "" for turns in asked],
-        "responses": [dialogue[-1]["content"] for dialogue in dialogues],
     }
 
 

@@ -80,7 +80,7 @@ class Negotiations(Talks):
         game.dialogue = self._view(game, AGENT)
         return game
 
-    def take(self, talk: Game, text: str) -> None:
+    def add_turn(self, talk: Game, text: str) -> None:
         speaker = str(talk.speaker)
         talk.turns += speaker == AGENT
         if talk.is_selected:
@@ -110,11 +110,14 @@ class Negotiations(Talks):
         dialogue.extras |= talk.outcome | {"partner_values": talk.scenario.partner_values}
         return dialogue
 
+    def as_scored(self, prompt: Dialogue) -> Dialogue:
+        return Dialogue(prompt, prompt.extras | self.open(prompt, 0).outcome)
+
     def figures_of(self, talk: Game) -> dict[str, float]:
-        """As in the paper, `pareto` is a share of the games that were agreed."""
+        """As in the paper, `pareto` is a share of the games that were agreed. A failed partner leaves no outcome."""
         outcome = talk.outcome
-        return outcome | {
-            "pareto": outcome["pareto"] if outcome["agreed"] else np.nan,
+        return (dict.fromkeys(outcome, np.nan) if talk.error else outcome) | {
+            "pareto": outcome["pareto"] if outcome["agreed"] and not talk.error else np.nan,
             "malformed": AGENT in talk.choices and talk.choices[AGENT] is None,
             "turns": talk.turns - (AGENT in talk.choices),
             **talk.mishaps,

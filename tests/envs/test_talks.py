@@ -49,10 +49,10 @@ def test_rewards_come_by_turn_and_at_the_end_and_either_side_can_end_the_talk():
         talks.say([0], ["more"])
 
 
-def test_a_partner_that_fails_ends_only_that_episode_which_is_still_paid():
+def test_a_partner_that_fails_ends_only_that_episode_which_is_unscored():
     talks = started(4)
     with pytest.warns(UserWarning, match="too long") as caught:
-        assert talks.say([0, 1, 2, 3], ["a", "crash", "hush", "b"]).tolist() == [1, 205, 204, 1]
+        np.testing.assert_equal(talks.say([0, 1, 2, 3], ["a", "crash", "hush", "b"]), [1, np.nan, np.nan, 1])
     assert (len(caught), talks.waiting()) == (1, [0, 3])
     assert talks.figures()["partner_failed"].tolist() == [0, 1, 1, 0]
 
@@ -62,7 +62,7 @@ def test_a_partner_that_is_down_is_not_awaited_for_each_episode(monkeypatch):
     waits = []
     monkeypatch.setattr("dialogym.envs.talks.time", SimpleNamespace(monotonic=lambda: sum(waits)))
     talks = started(50, partner=lambda dialogues: waits.append(25) or 1 / 0)
-    assert talks.say(range(50), ["a"] * 50).tolist() == [201] * 50
+    assert np.isnan(talks.say(range(50), ["a"] * 50)).all()
     assert len(waits) == 4 and talks.figures()["partner_failed"].all()
 
 
@@ -70,6 +70,32 @@ def test_a_broken_partner_is_found_before_training():
     started(1).try_partner(read_prompts(["Hi"]))
     with pytest.raises(DialogymError, match=r"partner cannot answer.*ZeroDivisionError"):
         started(1, partner=lambda dialogues: 1 / 0).try_partner(read_prompts(["Hi", "Ho"]))
+    for silence in ("", "<think>Let me see"):
+        with pytest.raises(DialogymError, match="partner cannot answer: it answered nothing"):
+            started(1, partner=lambda heard, text=silence: [text] * len(heard)).try_partner(read_prompts(["Hi"]))
+
+
+@pytest.mark.parametrize("opening", ["<think>", ""])
+def test_reasoning_reaches_only_the_reward_and_ends_nothing(opening):
+    heard, seen = [], []
+
+    def partner(dialogues):
+        heard.append(dialogues[0][-1]["content"])
+        return [f"{opening}At most 60. <selection></think>Too much."]
+
+    def reward(episodes):
+        seen.append((episodes.thoughts, episodes.responses))
+        return [0]
+
+    chat = gymnasium.make("dialogym/Chat-v0", prompts=["Price?"], turns=3)
+    game = gymnasium.make("dialogym/Negotiation-v0", first="agent")
+    for env in (chat, game):
+        env = gymnasium.make(env.spec, partner=partner, turn_reward=reward)
+        env.reset(seed=0)
+        assert env.step(f"{opening}My floor is 40. <selection></think>I ask 90.")[:3] == ("Too much.", 0, False)
+        assert not env.step("<think>Shall I write <end>")[2]
+    assert [text.rpartition("\n")[2] for text in heard[::2]] == ["I ask 90."] * 2
+    assert seen == [(["My floor is 40. <selection>"], ["I ask 90."]), (["Shall I write <end>"], [""])] * 2
 
 
 def test_an_agent_that_cannot_go_on_is_paid_for_what_it_said():
@@ -105,7 +131,8 @@ def test_the_environment_truncates_on_a_failure_and_gives_no_nan():
     env = gymnasium.make("dialogym/Chat-v0", prompts=["Hi"], reward=letters, turns=2, partner=echo)
     assert env.reset(options={"prompt": ["One", "Two", "Three"]})[0] == "Three"
     _, reward, terminated, truncated, info = env.step("crash")
-    assert (reward, terminated, truncated, info["ending"]) == (5, False, True, "partner_failed")
+    assert (reward, terminated, truncated, info["ending"]) == (0, False, True, "partner_failed")
+    assert info["unscored"]
     assert "too long" in info["partner_error"]
     env.reset()
     assert env.step("a")[:3] == ("a!", 0, False)
