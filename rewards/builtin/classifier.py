@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dialogym.corpus.dialogues import Dialogue, turns_of
+from dialogym.corpus.dialogues import Message, turns_of
 from dialogym.errors import DialogymError
-from dialogym.models.hub import context_length, fetching, library
+from dialogym.models.hub import context_length, fetch, fetch_tokenizer
 from dialogym.models.templates import render
 from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.opening import ModelReward
@@ -16,6 +17,7 @@ from dialogym.rewards.opening import ModelReward
 _READINGS = ("auto", "reply", "pair", "chat")
 _BATCH_TOKENS = 4096
 _MOST_TOKENS = 8192
+_AROUND_REPLY = 8  # tokens that a template or a pair puts around the reply
 Encoded = dict[str, list[int]]
 
 
@@ -24,7 +26,8 @@ class ClassifierReward(ModelReward):
 
     `read` says what the model sees: the `reply` alone; a `pair` of texts, the dialogue and the reply; or the `chat` in
     the model's own template. With `auto`, a model with several labels reads the reply, and one with a single output
-    reads the chat if it has a template and else the pair.
+    reads the chat if it has a template and else the pair. A reply that is too long for the model is read in parts, and
+    gets their mean.
     """
 
     def __init__(
@@ -39,35 +42,26 @@ class ClassifierReward(ModelReward):
         return _Classifier(*self._arguments, device)
 
     def score(self, model: "_Classifier", episodes: Episodes) -> list[float]:
-        rows = [*map(model.encode, episodes.responses if model.read == "reply" else episodes.dialogues)]
+        talks: Sequence[Sequence[Message]] = (
+            [[{"content": reply}] for reply in episodes.responses] if model.read == "reply" else episodes.dialogues
+        )
+        parts = [model.parts(talk[-1]["content"]) for talk in talks]
+        paired = zip(talks, parts, strict=True)
+        rows = [model.encode([*talk[:-1], talk[-1] | {"content": part}]) for talk, own in paired for part in own]
         scores = torch.zeros(len(rows))
         for batch in _batches([len(row["input_ids"]) for row in rows]):
             scores[batch] = model.score([rows[number] for number in batch]).cpu()
-        return scores.tolist()
+        pairs = zip(scores.split([*map(len, parts)]), parts, strict=True)
+        return [float(np.average(found.tolist(), weights=[len(part) or 1 for part in own])) for found, own in pairs]
 
 
 class _Classifier:
     def __init__(self, name: str, label: str | int | None, read: str, device: torch.device) -> None:
-        transformers = library()
-        with fetching(name) as source:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        kinds = config.architectures or []
-        if kinds and not any("Classification" in kind or "Reward" in kind for kind in kinds):  # before a large download
-            raise _no_classifier(name)
-        self._label = _label_index(name, config.id2label, label)
-        with fetching(name) as source:
-            self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-            model, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
-                source,
-                trust_remote_code=False,
-                use_safetensors=True,
-                dtype=torch.float32 if device.type == "cpu" else "auto",
-                output_loading_info=True,
-            )
-        if loading["missing_keys"]:  # its head would be random
-            raise _no_classifier(name)
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise DialogymError(f"The model {name} has no tokenizer files. Save its tokenizer into the same folder.")
+        config = fetch_tokenizer(name, "classifier")[0]
+        self._label = _label_index(name, config.id2label, label)  # before a large download
+        dtype = torch.float32 if device.type == "cpu" else "auto"
+        model, tokenizer = fetch(name, "classifier", "ForSequenceClassification", dtype)
+        self._tokenizer = tokenizer
         if read == "chat" and not tokenizer.chat_template:
             raise DialogymError(f'{name} has no chat template. Give read="pair" or read="reply".')
         if read == "auto":
@@ -76,14 +70,23 @@ class _Classifier:
         self._padding = self._config.pad_token_id
         room = context_length(self._config)
         self._room = min(tokenizer.model_max_length if tokenizer.model_max_length <= room + 2 else room, _MOST_TOKENS)
-        tokenizer.truncation_side = "right" if read == "reply" else "left"  # the reply must not be what is lost
+        tokenizer.truncation_side = "left"  # the reply must not be what is lost
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = [token for token in dict.fromkeys([*tokenizer.all_special_tokens, *added]) if len(token) > 1]
 
-    def encode(self, given: str | Dialogue) -> Encoded:
+    def parts(self, reply: str) -> list[str]:
+        """Halves it until each part fits, so that no text goes unread."""
+        around = 0 if self.read == "reply" else _AROUND_REPLY
+        if len(reply) < 2 or len(self._tokenizer(self._as_text(reply))["input_ids"]) + around <= self._room:
+            return [reply]
+        middle = reply.rfind(" ", len(reply) // 4 + 1, len(reply) // 2 + 1)
+        middle = middle if middle > 0 else len(reply) // 2
+        return self.parts(reply[:middle]) + self.parts(reply[middle:])
+
+    def encode(self, given: Sequence[Message]) -> Encoded:
         tokenizer = self._tokenizer
-        if isinstance(given, str):
-            texts = [self._as_text(given)]
+        if self.read == "reply":
+            texts = [self._as_text(given[-1]["content"])]
         elif self.read == "pair":
             texts = [self._as_text("\n".join(turns_of(given[:-1]))), self._as_text(given[-1]["content"])]
             texts = texts if tokenizer.sep_token else ["\n".join(texts)]
@@ -121,13 +124,6 @@ class _Classifier:
         if logits.shape[1] > 1 and kind != "regression":
             logits = logits.sigmoid() if kind == "multi_label_classification" else logits.softmax(1)
         return logits[:, self._label]
-
-
-def _no_classifier(name: str) -> DialogymError:
-    return DialogymError(
-        f"{name} is no classifier or reward model: it has no trained head for sequence classification. "
-        f'To ask a chat model for its opinion, use judge(model="{name}", rubric="...").'
-    )
 
 
 def _label_index(name: str, labels: dict[int, str], label: str | int | None) -> int:

@@ -170,7 +170,8 @@ def test_a_tokenizer_with_more_ids_than_the_model_has_rows(tiny, tmp_path):
     assert len(ChatModel.open(tmp_path / "model", max_new_tokens=3).respond(["a zebra [PAD]"])) == 1
 
 
-def test_a_judges_chances_are_those_of_the_options_first_tokens(tiny):
+def test_a_judges_chances_are_those_of_the_options_first_tokens(tiny, monkeypatch):
+    monkeypatch.setattr("dialogym.models.chat._LEAST_SHARE", 0)  # a random model hardly says any option
     model, tokenizer = made(tiny, template=TEMPLATE)
     policy = ChatModel(model, tokenizer)
     chances = model(torch.tensor([policy.template.prompt(as_dialogue("Tea?"))])).logits[0, -1].softmax(0)

@@ -61,6 +61,38 @@ def test_a_reward_model_with_a_template_and_no_padding_token_reads_the_chat(with
     )
 
 
+def test_the_end_of_a_reply_that_is_too_long_for_the_model_is_read(with_head, tmp_path):
+    logits, first, second = with_head("bert", ["BAD", "GOOD"]), " ".join(["tea"] * 80), " ".join(["bob"] * 80)
+    wanted = float(logits(first).softmax(0)[1] + logits(second).softmax(0)[1]) / 2
+    assert score(ClassifierReward(tmp_path, "good"), [f"{first} {second}"]) == pytest.approx([wanted], abs=1e-4)
+
+
+def test_xlnet_has_no_longest_text_and_is_padded_on_the_left(tiny, tmp_path):
+    import transformers as hf
+
+    tokenizer = hf.AutoTokenizer.from_pretrained(tiny.bert)
+    sizes = {"d_model": 16, "n_layer": 1, "n_head": 2, "d_inner": 16, "initializer_range": 0.5}
+    model = hf.XLNetForSequenceClassification(hf.XLNetConfig(vocab_size=len(tokenizer), **sizes)).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    wanted = [model(**tokenizer(reply, return_tensors="pt")).logits.softmax(1)[0, 1].item() for reply in REPLIES]
+    assert score(ClassifierReward(tmp_path, 1)) == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_reward_model_that_is_only_an_adapter(tiny, tmp_path):
+    import peft
+    import transformers as hf
+
+    base, tokenizer = hf.AutoModelForSequenceClassification, hf.AutoTokenizer.from_pretrained(tiny.llama)
+    config = peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    model = peft.get_peft_model(base.from_pretrained(tiny.llama, num_labels=1), config).eval()
+    model.save_pretrained(tmp_path)
+    wanted = [model(**tokenizer(reply, return_tensors="pt")).logits.item() for reply in REPLIES]
+    assert score(ClassifierReward(tmp_path, read="reply")) == pytest.approx(wanted, abs=1e-4)
+    with pytest.raises(DialogymError, match="is a classifier"):
+        ChatModel.open(tmp_path)
+
+
 def test_a_model_without_a_head_is_refused(tiny):
     with pytest.raises(DialogymError, match="no trained head"):
         Mix(f'classifier(model="{tiny.bert}", label=1)')
@@ -101,7 +133,8 @@ def test_the_judged_reply_stays_one_quoted_line():
 
 
 @pytest.mark.parametrize("family", ["bloom", "llama"])
-def test_a_local_judge_gives_a_chance_that_ignores_its_batch_and_cuts_a_long_reply(tiny, tmp_path, family):
+def test_a_local_judge_gives_a_chance_that_ignores_its_batch_and_cuts_a_long_reply(tiny, tmp_path, family, monkeypatch):
+    monkeypatch.setattr("dialogym.models.chat._LEAST_SHARE", 0)  # a random model hardly says Yes or No
     config = shutil.copytree(getattr(tiny, family), tmp_path / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 1200}))
     model = ChatModel.open(config.parent, "cpu")

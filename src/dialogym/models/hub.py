@@ -13,17 +13,20 @@ import torch
 
 from dialogym.errors import DialogymError, import_extra
 
-Kind = Literal["encoder", "causal", "gpt2", "t5"]
+Kind = Literal["encoder", "causal", "gpt2", "t5", "classifier"]
 _WANTED = {
     "encoder": "a text encoder like BERT. Try sentence-transformers/all-MiniLM-L6-v2",
     "causal": "a causal language model with an end token. Try distilbert/distilgpt2",
     "gpt2": "of the GPT-2 family, whose blocks RGRW extends. Try distilbert/distilgpt2",
     "t5": "of the Flan-T5 family. Try google/flan-t5-large",
+    "classifier": "a classifier or reward model: it has no trained head for sequence classification. "
+    'To ask a chat model for its opinion, use judge(model="...", rubric="...")',
 }
 _MODEL_FILES = re.compile(
     r".*(\.safetensors|config\.json|tokens?(_map)?\.json|\.model)|(token|vocab|merges|chat_temp).*"
 )
 _HEADS = re.compile("Classification|Reward|QuestionAnswering|MultipleChoice")
+_HEAD_WEIGHT = re.compile(r"(score|classifier(\.out_proj)?)\.weight")
 _ADAPTER = "adapter_config.json"
 
 
@@ -50,13 +53,21 @@ def identify(name: str | Path) -> str:
 
 
 def _find(source: str, file: str, revision: str | None = None) -> str | None:
-    return library().utils.cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return library().utils.cached_file(source, file, revision=revision, **quiet)
 
 
 def _adapter(source: str, revision: str | None = None) -> dict[str, Any]:
-    """peft's settings, if the source holds an adapter and no model."""
-    found = not _find(source, "config.json", revision) and _find(source, _ADAPTER, revision)
-    return json.loads(Path(found).read_bytes()) if found else {}
+    """peft's settings and the shapes of its weights, if the source holds an adapter and no model."""
+    found = _find(source, _ADAPTER, revision)
+    if not found or any(_find(source, f"model.safetensors{end}", revision) for end in ("", ".index.json")):
+        return {}
+    if not (weights := _find(source, "adapter_model.safetensors", revision)):  # peft would unpickle the other format
+        raise DialogymError(f"The adapter {source} has no adapter_model.safetensors. Save it in that format.")
+    with import_extra("safetensors", "transformers").safe_open(weights, "pt") as file:
+        names = file.keys()
+        shapes = {name.removeprefix("base_model.model."): file.get_slice(name).get_shape() for name in names}
+    return json.loads(Path(found).read_bytes()) | {"shapes": shapes}
 
 
 def _load(loader: Any, source: str, revision: str | None, **options: Any) -> Any:
@@ -70,25 +81,28 @@ def fetch_tokenizer(name: str | Path, kind: Kind, commit: str | None = None) -> 
     """A model's configuration and tokenizer, by its name on the hub or its folder. No weights are downloaded."""
     transformers = library()
     with fetching(name) as source:
-        config, adapter = (
-            _load(transformers.AutoConfig, source, commit, trust_remote_code=False),
-            _adapter(source, commit),
-        )
-        has_head = _HEADS.search(str(config.architectures)) or str(adapter.get("task_type")).endswith("_CLS")
+        config = _load(transformers.AutoConfig, source, commit, trust_remote_code=False)
+        head = [size for key, size in _adapter(source, commit).get("shapes", {}).items() if _HEAD_WEIGHT.match(key)]
+        if head:
+            config.num_labels = head[-1][0]
+        has_head = bool(head or _HEADS.search(str(config.architectures)))
         if has_head and kind in ("causal", "gpt2"):
             raise _no_writer(name)
         fills_blanks = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         continues = bool(_writing_head(config)) and not fills_blanks
         is_flan = config.model_type == "t5" and config.feed_forward_proj == "gated-gelu"
-        fits = {"encoder": not continues, "causal": continues, "gpt2": config.model_type == "gpt2", "t5": is_flan}[kind]
-        fits = fits and bool(config.is_encoder_decoder) == (kind == "t5")
+        if kind == "classifier":
+            fits = has_head or not config.architectures
+        else:
+            kinds = {"encoder": not continues, "causal": continues, "gpt2": config.model_type == "gpt2", "t5": is_flan}
+            fits = kinds[kind] and bool(config.is_encoder_decoder) == (kind == "t5")
         own = transformers.AutoTokenizer.from_pretrained  # an adapter may have been saved with or without one
         load = own if _find(source, "tokenizer_config.json", commit) else partial(_load, transformers.AutoTokenizer)
         tokenizer = load(source, revision=commit, trust_remote_code=False) if fits else None
-    needed = ("pad_token", "sep_token") if kind == "encoder" else ("eos_token",)
+    needed = {"encoder": ["pad_token", "sep_token"], "classifier": []}.get(kind, ["eos_token"])
     if tokenizer is None or any(getattr(tokenizer, token) is None for token in needed):
         raise DialogymError(f"{name} is not {_WANTED[kind]}.")
-    if kind != "encoder":
+    if "eos_token" in needed:
         with suppress(OSError):  # not every model has this file, where `generate` finds its end tokens
             config.eos_token_id = _load(transformers.GenerationConfig, source, commit).eos_token_id
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -97,7 +111,7 @@ def fetch_tokenizer(name: str | Path, kind: Kind, commit: str | None = None) -> 
 
 
 def fetch(
-    name: str | Path, kind: Kind, head: str = "", dtype: torch.dtype = torch.float32, revision: str = ""
+    name: str | Path, kind: Kind, head: str = "", dtype: torch.dtype | str = torch.float32, revision: str = ""
 ) -> tuple[Any, Any]:
     """A model and its tokenizer. `head` is the rest of an `AutoModel…` class's name, and `revision` is `identify`'s."""
     is_folder = revision.startswith("sha256:") or Path(name).expanduser().is_dir()
@@ -111,22 +125,22 @@ def fetch(
     loader = getattr(library(), f"AutoModel{head or ('' if kind == 'encoder' else _writing_head(config))}")
     with fetching(name) as source:
         options = {"trust_remote_code": False, "use_safetensors": True, "dtype": dtype, "output_loading_info": True}
-        model, loading = _load(loader, source, commit, **options)
-        # An encoder's pooler is never read, and a head that is put on one is trained.
-        missing = sorted(key for key in loading["missing_keys"] if "pooler." not in key)
-        if kind in ("causal", "gpt2") and "score.weight" in loading["unexpected_keys"]:
+        model, loading = _load(loader, source, commit, **options, **{"config": config} if kind == "classifier" else {})
+        adapter = _adapter(source, commit)
+        missing = sorted(set(loading["missing_keys"]) - set(adapter.get("shapes", ())))
+        if kind == "encoder":  # its pooler is never read, and a head that is put on it is trained
+            missing = [key for key in missing if not (head or "pooler." in key)]
+        if kind in ("causal", "gpt2") and any(map(_HEAD_WEIGHT.match, loading["unexpected_keys"])):
             raise _no_writer(name)
-        if missing and not (kind == "encoder" and head):
+        if missing:
             raise DialogymError(
                 f"The model {name} has no weights for {missing[0]}, which would be random. Give a whole "
                 f"{type(model).__name__}, as `save_pretrained` writes it."
             )
-        if _adapter(source, commit):
-            if not _find(source, "adapter_model.safetensors", commit):  # peft would unpickle the other format
-                raise DialogymError(f"The adapter {name} has no adapter_model.safetensors. Save it in that format.")
+        if adapter:
             peft = import_extra("peft", "transformers")
             model = peft.PeftModel.from_pretrained(model, source, revision=commit).merge_and_unload().requires_grad_()
-    if kind != "encoder":
+    if kind not in ("encoder", "classifier"):
         model.config.eos_token_id = getattr(config, "eos_token_id", None)
     return model.eval(), tokenizer
 

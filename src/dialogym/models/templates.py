@@ -21,6 +21,7 @@ TRANSCRIPT = (
 """For a base model, which has no template. A line break ends its turn."""
 _THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat"}
 """Templates name the switch differently, and ignore the names that they do not know."""
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TAIL = 32  # tokens: enough for the end of a prompt to hold a whole tag
 
 
@@ -35,8 +36,9 @@ class Template:
         given = dict(template_keywords or {})
         self.keywords = given if given.keys() & _THINKING_OFF else _THINKING_OFF | given
         """All that `apply_chat_template` is given beside the dialogue."""
-        if today:
-            self.keywords["strftime_now"] = date.fromisoformat(today).strftime
+        if today and tokenizer.chat_template:  # a function cannot be passed to a template, so its calls are replaced
+            day, source = date.fromisoformat(today), tokenizer.get_chat_template()
+            self.keywords["chat_template"] = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), source)
         special, ends = special_tokens(config, tokenizer), end_tokens(config, tokenizer)
         names = {*tokenizer.convert_ids_to_tokens(special), *tokenizer.all_special_tokens}
         self._names = re.compile("|".join(map(re.escape, names)))
@@ -50,8 +52,8 @@ class Template:
             inside, after = ([index for index in part if index in special] for part in self._own_turn())
             ends += [index for index in after if index not in inside][:1]
         self.ends = list(dict.fromkeys([index for index in ends if index not in inside] or ends))
-        tags = {*TAGS, *TAGS.values()}
-        self._marks = {*inside, *(index for index in special if tokenizer.convert_ids_to_tokens(index) in tags)}
+        tags, named = [*TAGS, *TAGS.values()], zip(special, tokenizer.convert_ids_to_tokens(special), strict=True)
+        self._marks = {*inside, *(index for index, name in named if any(tag.startswith(name) for tag in tags))}
         self.banned = [index for index in special if index not in self.ends and index not in self._marks]
         self._unwritten = set(special) - self._marks
 
