@@ -75,7 +75,7 @@ def taught(policy, turns):
         ("<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
         ("<|channel|>analysis<|message|>a<|end|><|start|>assistant", "a", ""),
         ("analysisWe ask high.assistantfinalI ask 90.", "We ask high.", "I ask 90."),
-        ("Analysis: I think 1 < 2. ", "", "Analysis: I think 1 < 2. "),
+        ("AnalysisError: I think 1 < 2. ", "", "AnalysisError: I think 1 < 2. "),
     ],
 )
 def test_reasoning_is_parted_from_the_reply(text, thought, reply):

@@ -17,7 +17,7 @@ TAGS = {
 
 # Only the channel `final` of gpt-oss is public. Without special tokens, its turn reads "analysis…assistantfinal…".
 _HEADER = r"(?:[^<]{0,80}<\|constrain\|>)?[^<]{0,80}<\|message\|>"
-_OPENS = "|".join([*map(re.escape, TAGS), r"<\|channel\|>(?!final)", r"\Aanalysis(?=(?-i:[A-Z]))"])
+_OPENS = "|".join([*map(re.escape, TAGS), r"<\|channel\|>(?!final)", r"\A(?-i:analysis(?=[A-Z]))"])
 _CLOSES = "|".join([*map(re.escape, TAGS.values()), rf"<\|channel\|>final(?:{_HEADER})?", "assistantfinal"])
 _FRAMES = r"<\|start\|>(?:assistant)?|<\|(?:end|return|call|message|eom)\|>"
 _MARKS = re.compile(f"({_OPENS})|({_CLOSES})", re.IGNORECASE)

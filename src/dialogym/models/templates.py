@@ -69,12 +69,15 @@ class Template:
         return ids[len(list(shared)) :], self._encode(after)
 
     def prompt(self, dialogue: Sequence[Message]) -> list[int]:
+        return self._encode(self.rendered(dialogue))
+
+    def rendered(self, dialogue: Sequence[Message]) -> str:
         """A special token's name in a message stays text: a space of no width breaks it up."""
         messages = [
             message | {"content": self._names.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", message["content"])}
             for message in dialogue
         ]
-        return self._encode(render(self.tokenizer, messages, True, self.keywords))
+        return render(self.tokenizer, messages, True, self.keywords)
 
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
