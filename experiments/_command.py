@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 from pydantic import BaseModel
 
 from dialogym import settings
-from dialogym.errors import DialogymError
+from dialogym.errors import DialogymError, fit_to_show
 from dialogym.reports.terminal import one_line
 from dialogym.rewards.registry import known_rewards
+from dialogym.trust import TRUSTING, trusting
 
 Main = Callable[[Sequence[str] | None], None]
 
@@ -36,7 +37,8 @@ def command(main: Main) -> Callable[..., None]:
             name = Path(main.__code__.co_filename).stem
             if int(os.environ.get("WORLD_SIZE", 1)) > 1 and name not in ("cascade", "learn"):
                 raise DialogymError("Only cascade and learn run in several processes. Start this one without torchrun.")
-            main(argv)
+            with trusting(False):  # so that --trust-code ends with its command
+                main(argv)
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -61,12 +63,8 @@ def _keep_freed_memory() -> None:
         mallopt(trim_threshold, 2**30)
 
 
-def _say(message: str) -> None:
-    print(one_line(message), file=sys.stderr)
-
-
 def _stop(message: str, status: int) -> NoReturn:
-    _say(message)
+    print(one_line(fit_to_show(message)), file=sys.stderr)
     sys.exit(status)
 
 
@@ -118,6 +116,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_config(self) -> None:
         self.add_argument("--config", metavar="FILE.toml", help="settings from a file; flags override them")
+        self.add_trust()
+
+    def add_trust(self) -> None:
+        about = "run the code, and call the servers, that someone else's folder names"
+        self.add_argument("--trust-code", action="store_true", help=about)
 
     def options(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """The flags that were given, over the settings of `--config`."""
@@ -127,7 +130,8 @@ class Parser(argparse.ArgumentParser):
         for action in [] if "--help-all" in (sys.argv if argv is None else argv) else self._rare:
             action.help = argparse.SUPPRESS
         given = vars(self.parse_args(argv))
-        return settings.with_config(given.pop("config", None), given, _say)
+        TRUSTING.set(given.pop("trust_code", False))
+        return settings.with_config(given.pop("config", None), given)
 
 
 def _flag(name: str, field: Any, default: Any) -> dict[str, Any]:

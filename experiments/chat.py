@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None) -> None:
     )
     option("--stage", choices=("before", "after"), help="the agent before or after its training (default: after)")
     option("--system", metavar="NAME", help="which of a comparison's systems (default: cas)")
-    option("--trust-code", action="store_true", help="let that system run code that lies in the comparison's folder")
+    parser.add_trust()
     option("--system-prompt", metavar="TEXT", help="a system message for a chat model (default: the run's)")
     option("--max-new-tokens", type=int, metavar="N", help="most tokens in its reply (default: the run's, or 64)")
     option("--temperature", type=float, metavar="X", help="above 0, it samples its replies (default: 0)")

@@ -1,25 +1,30 @@
 """Names that carry literal keyword arguments, such as `mine.py:has(word="great")`. No argument is run as code."""
 
 import ast
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from dialogym.errors import DialogymError
+from dialogym.secrets import secrets
 
 NOT_STORED = "(...)"
 """Ends a stored name whose arguments were given in Python."""
+HOW_TO_GIVE_A_KEY = (
+    "For a server, name the environment variable that holds its key, as in 'MODEL@URL(key_variable=\"MY_KEY\")'. "
+    "OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL."
+)
 
 _PLAIN = re.compile(r"[^(]*|.*:\s*\w+\s*(=[^()]*)?")  # a file's path may have brackets of its own
-_OPENING = re.compile(r"(?:^|:)\s*[\w.-]+\s*(?=\()")
+_OPENING = re.compile(r"(?:(?:^|:)\s*[\w.-]+|://[^\s()]*)\s*(?=\()")
 _QUOTED = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
 _URL_WITH_SECRET = re.compile(r"://[^/\s]*@|://\S*[?&][\w-]*(key|token|secret|password|sig)=", re.IGNORECASE)
 _SECRET_NAME = re.compile(
     r"(secret|passw(or)?d|passphrase|credentials?|authorization|bearer|(^|_)auth"
     r"|(api|access|auth|secret|private|hf|hub|openai)_?(key|token)s?)$"
 )
-_SECRET_VALUE = re.compile(r"(sk-|hf_|Bearer )[\w-]{16,}")
+_SECRET_VALUE = re.compile(r"\b(sk-|hf_)(?=[\w-]*\d)[\w-]{16,}|^(sk-|hf_)[\w-]{16,}|\bBearer [\w.-]{16,}")
 _NO_WORD = re.compile(r"(?=.*\d)[\w.+/=-]{8,}|[\w.+/=-]{24,}")
 
 
@@ -63,12 +68,13 @@ def _keywords(name: str, call: ast.Call) -> dict[str, Any]:
         raise _malformed(name) from None
     if call.args or len(keywords) != len(call.keywords):
         raise _malformed(name)
+    refuse_secrets(repr(keywords))  # as they are once their escapes are read
     for keyword, value in keywords.items():
         if _is_secret(keyword, value):
             raise DialogymError(
                 f"The argument {keyword} of {name} looks like a secret, and a run stores and shows its arguments. "
-                "Put the secret in an environment variable, and read it with os.environ. A server's key is read from "
-                "OPENAI_API_KEY. If it is no secret, give the argument another name."
+                "Put the secret in an environment variable, and read it with os.environ. "
+                f"{HOW_TO_GIVE_A_KEY} If it is no secret, give the argument another name."
             )
     return keywords
 
@@ -91,16 +97,31 @@ def _is_secret(name: str, value: Any) -> bool:
     name, text = name.lower().replace("-", "_"), value if isinstance(value, str) else value.decode("latin-1")
     # `token="great"` and `key="topic"` are ordinary arguments, so those names count only with a value that is no word.
     is_key = re.search(r"(^|_)(key|token)$", name) and _NO_WORD.fullmatch(text)
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.match(text) or is_key)
+    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(text) or is_key)
+
+
+def refuse_secrets(text: str) -> None:
+    """For any text that a run stores."""
+    for value, variable in secrets().items():
+        if value in text or value in unquote(text):
+            raise DialogymError(
+                f"A name or a setting holds the value of {variable}, and a run stores what it is given. Take that "
+                f"out, and let your code read it with os.environ. {HOW_TO_GIVE_A_KEY}"
+            )
 
 
 def refuse_url_secrets(text: str) -> None:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()  # a local server's is often a word, such as "ollama"
-    if _URL_WITH_SECRET.search(text) or (_NO_WORD.fullmatch(key) and key in text.partition("://")[2]):
+    refuse_secrets(text)
+    if _URL_WITH_SECRET.search(text):
         raise DialogymError(
-            "A URL holds a user name, a password or a key, and a run stores and shows the names that it is given. "
-            "Take that out of the URL, and put the key in the environment variable OPENAI_API_KEY."
+            "A URL holds a user name, a password or a key, and a run stores the names that it is given. "
+            f"Take that out of the URL. {HOW_TO_GIVE_A_KEY}"
         )
+
+
+def without_arguments(text: str) -> str:
+    """A name as a page shows it. People send pages on, and an argument may be a secret that nothing tells as one."""
+    return text if _PLAIN.fullmatch(text) else re.sub(r"\(.*\)|\(.*", "(…)", text, count=1, flags=re.DOTALL)
 
 
 def split_names(text: str, separator: str) -> list[str]:

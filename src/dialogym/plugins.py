@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 import traceback
 import zlib
@@ -13,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from dialogym.arguments import NOT_STORED, parse_call
-from dialogym.errors import DialogymError
+from dialogym.errors import DialogymError, fit_to_show
 
 
 def load_callable(spec: str, kind: str) -> Callable[..., Any]:
@@ -87,18 +86,6 @@ def _load(spec: str, kind: str, make: Callable[[Any], Any], fits: Callable[[Any]
     return found
 
 
-def lies_in(spec: str, folder: Path) -> bool:
-    """Whether loading `spec` could run a file from within `folder`. Nothing is imported to find that out."""
-    source = parse_call(spec).name.rpartition(":")[0]
-    if source.endswith(".py"):
-        places = [os.path.expanduser(source)]
-    else:
-        places = [os.path.join(root, *source.split(".")) for root in (os.getcwd(), *sys.path)]
-    # Both as written and with links followed, since a link may lead into the folder or out of it.
-    whole: Any = (os.path.abspath, os.path.realpath)
-    return any(Path(of(place)).is_relative_to(of(folder)) for place in places for of in whole)
-
-
 def spec_of(function: Callable[..., Any]) -> str:
     """`module:name`, as a run's settings record a callable that was passed from Python.
 
@@ -131,7 +118,9 @@ def _import_file(path: Path) -> ModuleType:
 
 def describe_failure(error: BaseException) -> str:
     """An exception from a user's code in one line, with the place in their file that led to it."""
-    text = f"{type(error).__name__}: {error}"
+    # The exception itself is masked too, since a traceback prints it as the cause.
+    error.args = tuple(fit_to_show(part) if isinstance(part, str) else part for part in error.args)
+    text = fit_to_show(f"{type(error).__name__}: {error}")
     frames = traceback.walk_tb(error.__traceback__)
     for frame, line in frames:
         package = frame.f_globals.get("__name__", "").partition(".")[0]

@@ -4,7 +4,7 @@ import codecs
 import difflib
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,11 +19,13 @@ from pydantic import (
     field_validator,
 )
 
+from dialogym.arguments import refuse_secrets
 from dialogym.errors import DialogymError
+from dialogym.trust import names_a_key, texts_in, vet
 
 _MOST_EPISODES, _MOST_TOML_BYTES = 2**16, 2**20
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*){100}""")
-_MAY_NAME_CODE = ("reward", "turn_reward", "baseline", "partner", "systems")
+_OF_A_RUN = ("run.json", "learn.json", "comparison.json", "metrics.jsonl")
 
 
 def _field(default: Any, description: str, **bounds: Any) -> Any:
@@ -395,38 +397,34 @@ def _read_toml(path: str | Path) -> dict[str, Any]:
         raise DialogymError(f"Cannot read the settings in {path}: {reason}.") from None
 
 
-def code_in(values: Mapping[str, Any]) -> list[str]:
-    """Each `file.py:name`, `module:name` and server that some settings name, also within a reward's arguments."""
-    chosen = (values[name] for name in _MAY_NAME_CODE if name in values)
-    texts = [str(item) for value in chosen for item in (value if isinstance(value, list) else [value])]
-    return [text for text in texts if ":" in text or "\\" in text]  # an argument can spell a colon as an escape
+def with_config(path: str | Path | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` options over the settings in a file, which is vetted unless the user wrote it."""
+    kept = stored_under(path, given) if path else {}
+    for text in texts_in([kept, given]):
+        refuse_secrets(text)
+    if path:
+        file = Path(path).expanduser()
+        if "trust_code" in kept:
+            raise DialogymError(f"A file cannot vouch for itself. Take trust_code out of {path}, and add --trust-code.")
+        homes = (file.parent, file.resolve().parent)
+        is_of_a_run = "versions" in _read_toml(file) or any((h / name).exists() for h in homes for name in _OF_A_RUN)
+        # Even a file that seems to be written by hand does not choose which secret goes to a server.
+        vet({name: value for name, value in kept.items() if is_of_a_run or names_a_key(value)}, file)
+    return kept | dict(given)
 
 
-def name_code(
-    values: Mapping[str, Any], source: str | Path, note: Callable[[str], None], given: Collection[str] = ()
-) -> None:
-    """Say which code a file of settings is about to run. The settings that the user has `given` replace the file's."""
-    if code := code_in({name: value for name, value in values.items() if name not in given}):
-        note(f"The settings in {source} name code, which will now run: {', '.join(code)}")
-
-
-def with_config(
-    path: str | Path | None, given: Mapping[str, Any], note: Callable[[str], None] | None = None
-) -> dict[str, Any]:
-    """The `given` options over the settings in a file. `note` is told of the code that the file names.
+def stored_under(path: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in a file that the `given` options leave standing.
 
     A run's `config.toml`, which `versions` marks, spells out all that its size and recipe implied. That gives way with
     them.
     """
-    stored = read_config(path) if path else {}
+    stored = read_config(path)
     overruled = {"from_scratch", "run", "continue_from"} if given.keys() & {"run", "continue_from"} else set()
-    if path and "versions" in _read_toml(path):
+    if "versions" in _read_toml(path):
         if given.get("generator", stored.get("generator")) != stored.get("generator"):
             overruled |= LANGUAGE_MODEL_SIZES["small"].keys()
         for name, presets in (("size", SIZES), ("recipe", RECIPES)):
             if given.get(name, stored.get(name)) != stored.get(name):
                 overruled |= {key for preset in presets.values() for key in preset}
-    kept = {key: value for key, value in stored.items() if key not in overruled and key not in given}
-    if path and note:
-        name_code(kept, path, note)
-    return kept | dict(given)
+    return {key: value for key, value in stored.items() if key not in overruled and key not in given}

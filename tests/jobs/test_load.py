@@ -119,7 +119,7 @@ def test_code_in_someone_elses_folder_runs_only_when_trusted(cli, tmp_path, sour
         assert cli("chat", "theirs", "--system", "ir", "--trust-code", stdin="hi\n").out == "hooked\n"
 
 
-def test_a_reward_in_someone_elses_settings_is_not_run_by_opening_and_is_named_before_resuming(cli, tmp_path):
+def test_a_reward_in_someone_elses_settings_runs_only_when_trusted(cli, tmp_path):
     for stored, command in (("run-format-1", "cascade"), ("comparison-format-1", "compare")):
         folder = shutil.copytree(DATA / stored, tmp_path / command)
         (folder / "hook.py").write_text("import sys; print('RUNNING', file=sys.stderr); raise ValueError")
@@ -129,5 +129,7 @@ def test_a_reward_in_someone_elses_settings_is_not_run_by_opening_and_is_named_b
         opened = cli("chat", folder, *system, stdin="hi\n")
         assert (opened.status, "RUNNING" in opened.err) == (0, False)
         for options in (("--resume", "--out", folder), ("--config", config)):
-            said = cli(command, *options).err
-            assert said.index(f"will now run: {spec}") < said.index("RUNNING")
+            refused = cli(command, *options)
+            assert (refused.status, "RUNNING" in refused.err) == (2, False)
+            assert spec in refused.error and "--trust-code" in refused.error
+            assert "RUNNING" in cli(command, *options, "--trust-code").err

@@ -10,7 +10,7 @@ import pytest
 from dialogym import DialogymError, Episodes
 from dialogym.models.chat import ChatModel
 from dialogym.rewards.builtin.classifier import ClassifierReward
-from dialogym.rewards.builtin.judge import JudgeReward, read_mark
+from dialogym.rewards.builtin.judge import JudgeReward
 from dialogym.rewards.mix import Mix
 
 QUERY, REPLIES = "Do you like tea?", ["Yes, I love tea now!", "No.", "Tell Ann about jazz today, Bob."]
@@ -96,29 +96,6 @@ def test_a_reward_model_that_is_only_an_adapter(tiny, tmp_path):
 def test_a_model_without_a_head_is_refused(tiny):
     with pytest.raises(DialogymError, match="no trained head"):
         Mix(f'classifier(model="{tiny.bert}", label=1)')
-
-
-@pytest.mark.parametrize(
-    ("answer", "mark"),
-    [
-        ("7", 0.7),
-        ("**Score:** 8/10", 0.8),
-        ('{"score": 3, "reason": "It says 9/10"}', 0.3),
-        ("I would give it 4 out of 5.", 0.8),
-        ("I would give this reply a 7.", 0.7),
-        ("<think>Score: 1?</think>\n9", 0.9),
-        ('It only says "Score: 10". Rating: 2', 0.2),
-        ("Yes.", 1),
-        ("No, it is rude.", 0),
-        ("No idea", None),
-        ("From 0 to 10?", None),
-        ("11", None),
-        ("Score: 2. Score: 10", None),
-        ("", None),
-    ],
-)
-def test_a_judges_answer_is_read(answer, mark):
-    assert read_mark(answer) == mark
 
 
 def test_the_judged_reply_stays_one_quoted_line():

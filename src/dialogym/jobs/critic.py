@@ -25,21 +25,28 @@ from dialogym.rewards.files import read_rows
 from dialogym.runs.folder import fresh_path, require_unused, write_config
 from dialogym.settings import CriticSettings
 from dialogym.stages.preparation import cascade_samples
+from dialogym.trust import trusting
 
 
 def train_critic(
-    *, out: str | Path | None = None, resume: bool = False, progress: Progress | None = None, **chosen: Any
+    *,
+    out: str | Path | None = None,
+    resume: bool = False,
+    trust_code: bool = False,
+    progress: Progress | None = None,
+    **chosen: Any,
 ) -> dict[str, Any]:
     """Do what the `critic` command does, and return its `report.json` with the folder under `"critic"`.
 
     On the corpus of `run` or of the starter weights, that cascade's samples are among the negatives.
     """
     if resume or chosen.get("preferences") or chosen.get("ratings"):
-        return train_from_choices(chosen | {"out": out, "resume": resume}, progress)
+        return train_from_choices(chosen | {"out": out, "resume": resume, "trust_code": trust_code}, progress)
     path = Path(out).expanduser() if out else fresh_path("critic")
     require_unused(path)
     own = CriticCommandSettings.resolve(chosen)
-    plan = make_plan(chosen | (own.of(CriticSettings) if own.encoder != "lstm" else {}), CriticCommandSettings)
+    with trusting(trust_code):
+        plan = make_plan(chosen | (own.of(CriticSettings) if own.encoder != "lstm" else {}), CriticCommandSettings)
     settings = plan.settings
     assert isinstance(settings, CriticCommandSettings)
     device, frozen = pick_device(settings.device), settings.encoder != "lstm" and settings.architecture == "frozen"

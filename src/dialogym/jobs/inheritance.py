@@ -1,11 +1,11 @@
 """Deciding a new run's settings, and what it takes from an earlier run or the starter weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dialogym.errors import DialogymError
-from dialogym.progress import SILENT, Progress
+from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import LANGUAGE_MODEL, RESPONSE_WEIGHT, Resources, cascade_run, critic_part, is_same_corpus
 from dialogym.runs.resuming import resumed_settings
@@ -19,9 +19,9 @@ from dialogym.settings import (
     RewardSettings,
     Settings,
     WeightSettings,
-    name_code,
-    with_config,
+    stored_under,
 )
+from dialogym.trust import vet
 
 PRETRAINED = tuple(f"pretrained/{name}" for name in ("vectors", "masker", "generator", "inverse", "judge", "matcher"))
 _NOT_IN_PRETRAINING = {"near_copy"}
@@ -42,13 +42,11 @@ class Plan:
         return Resources(self.source, self.settings, progress, self.same_corpus)
 
 
-def make_plan(
-    chosen: Mapping[str, Any], schema: type[Settings] = Settings, note: Callable[[str], None] = SILENT.note
-) -> Plan:
+def make_plan(chosen: Mapping[str, Any], schema: type[Settings] = Settings) -> Plan:
     """What is taken over brings its settings along, so that `config.toml` describes the models that ran."""
     own = schema.resolve(chosen)
     if own.continue_from:
-        own = schema.resolve(chosen := {**_continued_training(own, chosen, note), **chosen})
+        own = schema.resolve(chosen := {**_continued_training(own, chosen), **chosen})
     scratch, earlier = Plan(schema.resolve(chosen, {"from_scratch": True})), own.run or own.continue_from
     if not earlier and (own.from_scratch or own.data or own.size != "small"):
         return scratch
@@ -86,11 +84,12 @@ def make_plan(
                 changed(LanguageModelSettings) or (stored.generator == "rgrw" and other_weight)
             ):
                 models += [LANGUAGE_MODEL] if source.has(LANGUAGE_MODEL) else []
+    vet({name: value for name, value in inherited.items() if name not in chosen}, source.path / "config.toml")
     settings = schema.resolve(inherited, chosen)
     return Plan(settings, source, tuple(models), is_same_corpus(stored, settings, chosen))
 
 
-def _continued_training(own: Settings, chosen: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
+def _continued_training(own: Settings, chosen: Mapping[str, Any]) -> dict[str, Any]:
     """The reward and the other settings of the training that is continued, unless others are chosen."""
     if own.run or own.from_scratch:
         raise DialogymError("--continue-from takes all the models from its run. Leave out --run and --from-scratch.")
@@ -99,9 +98,9 @@ def _continued_training(own: Settings, chosen: Mapping[str, Any], note: Callable
     # The steps and rates of Stable-Baselines3 mean something else here.
     groups: list[Any] = [RewardSettings, EpisodeSettings, *([] if source.command == "sb3" else [ReinforceSettings])]
     names = {"seed", "recipe", "precision", *(name for group in groups for name in group.model_fields)}
-    stored = with_config(source.path / "config.toml", chosen)
+    stored = stored_under(source.path / "config.toml", chosen)
     inherited = {name: stored[name] for name in names & stored.keys() - chosen.keys()}
-    name_code(inherited, source.path / "config.toml", note)
+    vet(inherited, source.path / "config.toml")
     return inherited
 
 

@@ -15,12 +15,13 @@ from dialogym.runs.folder import RunFolder, fresh_path, require_unused
 from dialogym.runs.log import RunLog
 from dialogym.runs.resuming import is_out_of_space, is_resumed, keeping_work, resumed_settings
 from dialogym.runs.trackers import check_trackers
-from dialogym.settings import CommonSettings, name_code, read_config, with_config
+from dialogym.settings import CommonSettings, read_config, with_config
+from dialogym.trust import remember, trusting, vet
 
 
 @contextmanager
 def launch(command: str, options: Mapping[str, Any], progress: Progress | None = None) -> Iterator["Launch"]:
-    """`options` has settings, and may have `out`, `resume`, `config`, `callback` and callables as `reward`.
+    """`options` has settings, and may have `out`, `resume`, `config`, `trust_code`, `callback` and reward callables.
 
     with launch("learn", options, progress) as start:
         settings = start.settings(LearnSettings)
@@ -34,6 +35,7 @@ def launch(command: str, options: Mapping[str, Any], progress: Progress | None =
     with (
         nullcontext() if command == "sb3" else processes.joined(),
         display(SILENT if processes.rank() else progress) as shown,
+        trusting(options.get("trust_code", False)),
         ExitStack() as held,
     ):
         yield Launch(command, options, shown, held)
@@ -41,13 +43,13 @@ def launch(command: str, options: Mapping[str, Any], progress: Progress | None =
 
 class Launch:
     def __init__(self, command: str, options: Mapping[str, Any], shown: Progress, held: ExitStack) -> None:
-        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in options.items() if value is not None and name != "trust_code"}
         out, resume, config = given.pop("out", None), given.pop("resume", False), given.pop("config", None)
         self._callback = given.pop("callback", None)
         if not (self._callback is None or callable(self._callback)):
             raise DialogymError("callback must be a function, which is given each line of metrics.jsonl as a dict.")
         self._command, self._held, self.display = command, held, shown
-        self.chosen = with_config(config, given, shown.note)
+        self.chosen = with_config(config, given)
         """The settings that were given, over those of `config`. Rewards stand in it by their names."""
         path = by_first(lambda: Path(out).expanduser() if out else fresh_path(command))
         self.folder = RunFolder(path)
@@ -63,7 +65,7 @@ class Launch:
 
     def vet(self, stored: Mapping[str, Any], source: Path) -> None:
         """Call this before anything that a file's settings name is run or asked."""
-        name_code(stored, source, self.display.note, self.chosen)
+        vet({name: value for name, value in stored.items() if name not in self.chosen}, source)
 
     def terms(self, settings: Any) -> list[Term]:
         """The rewards that were given, or else those that `settings` name. Each is loaded once."""
@@ -80,6 +82,7 @@ class Launch:
                 self.folder.set_aside_damage(self.display.note)
             else:
                 RunFolder.create(self.folder.path, settings, fill)
+                remember(settings.model_dump(), self.folder.path)
                 self._hold()
             self._held.enter_context(self._ending_a_failure(was_there))
 

@@ -19,6 +19,7 @@ from dialogym.progress import SILENT, Progress
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.records import ComparisonFolder
 from dialogym.runs.resources import Resources
+from dialogym.trust import trusting
 
 _BATCH = 128
 _OF_CHAT_MODELS = {"max_new_tokens", "temperature"}
@@ -51,8 +52,8 @@ def load(
 ) -> Policy:
     """The agent of a run, `"after"` or `"before"` its training. It decodes as the run's `samples.jsonl` did.
 
-    With no `run`, it is the starter cascade. Of a comparison, it is the one called `system`, whose code may lie in the
-    comparison's folder only with `trust_code`. `run` may also be a Hugging Face model, `file.py:name` or `MODEL@URL`.
+    With no `run`, it is the starter cascade. Of a comparison, it is the one called `system`, which needs `trust_code`
+    if someone else named its code. `run` may also be a Hugging Face model, `file.py:name` or `MODEL@URL`.
     `settings`, such as `device`, `beam` or `max_new_tokens`, replace the run's own.
     """
     if stage not in ("before", "after"):
@@ -77,7 +78,8 @@ def load(
     for name in _OF_CHAT_MODELS & settings.keys():
         raise DialogymError(f"{name} is for a chat model. A cascade decodes by beam search: give it a beam instead.")
     if is_comparison:
-        opened = open_system(folder.path, system, progress, trust_code=trust_code, **settings)
+        with trusting(trust_code):
+            opened = open_system(folder.path, system, progress, **settings)
         return QueryPolicy(partial(replies_of, opened), opened.chunk)
     resources = Resources.open(folder.path, progress, **settings)
     if stage == "after" and not folder.is_starter:

@@ -61,7 +61,7 @@ def start_run(
         def checked() -> tuple[Plan, Corpus]:
             """Only the first process asks."""
             stored = folder if start.is_resumed else None
-            plan = resumed_plan(stored, chosen, schema, shown) if stored else make_plan(chosen, schema, shown.note)
+            plan = resumed_plan(stored, chosen, schema, shown) if stored else make_plan(chosen, schema)
             return plan, _checked_corpus(plan, stored, start.terms(plan.settings), baseline, shown)
 
         settings = by_first(lambda: checked()[0].settings)

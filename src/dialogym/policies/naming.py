@@ -6,9 +6,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from dialogym.arguments import refuse_url_secrets
+from dialogym.arguments import parse_call, refuse_url_secrets
 from dialogym.errors import DialogymError
-from dialogym.plugins import load_object
+from dialogym.plugins import load_object, made
 from dialogym.policies.policy import FunctionPolicy, Policy
 from dialogym.policies.server import ServerPolicy
 
@@ -22,14 +22,17 @@ def open_policy(
     """Of a Hugging Face name or folder, a run's folder, `file.py:name`, `MODEL@URL`, a function or a `Policy`.
 
     `max_new_tokens` and `temperature` are for a Hugging Face model and a server; a run decodes as it did in its report.
-    `server` has more arguments of `ServerPolicy`. A server is asked for one token, so one that is down fails here.
+    `server` has more arguments of `ServerPolicy`, and so may the name: `MODEL@URL(key_variable="MY_KEY")`.
+    A server is asked for one token, so one that is down fails here.
     """
     name = os.fspath(spec).strip() if isinstance(spec, str | os.PathLike) else ""
     refuse_url_secrets(name)
     is_code = bool(_CODE.fullmatch(name)) and not os.path.isdir(name)
     if not is_code and ("://" in name or ("@" in name and not os.path.isdir(os.path.expanduser(name)))):
-        model, _, url = name.rpartition("@")
-        policy = ServerPolicy(model, url, max_new_tokens, temperature, **server)
+        call = parse_call(name)
+        model, _, url = (call.name + call.rest).rpartition("@")
+        given = {"max_new_tokens": max_new_tokens, "temperature": temperature} | server | call.keywords
+        policy: ServerPolicy = made(ServerPolicy, given | {"model": model, "url": url})
         policy.check()
         return policy
     if server:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from dialogym.awaiting import awaited
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.thoughts import split_thought
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure, name_of
 
@@ -29,7 +30,7 @@ class FunctionPolicy:
 
 
 def ask(policy: Policy, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str]:
-    """One checked text for each dialogue. `seeds`, one for each too, go only to a policy that takes them."""
+    """One checked reply for each dialogue, without reasoning. `seeds` go only to a policy that takes them."""
     if isinstance(policy, FunctionPolicy):
         return policy.respond(dialogues, seeds)
     return _replies(policy.respond, type(policy).__name__, dialogues, seeds)
@@ -58,4 +59,5 @@ def _replies(respond: Callable[..., Any], name: str, given: Sequence[Any], seeds
             f"The policy {name} returned {answer!r:.80}. It is given a list of dialogues, here {count}, "
             "and must return a list with one text for each."
         )
-    return [text.encode(errors="replace").decode() for text in texts]  # no tokenizer or file takes half an emoji
+    # No tokenizer or file takes half an emoji.
+    return [split_thought(text)[1].encode(errors="replace").decode() for text in texts]

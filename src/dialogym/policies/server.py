@@ -4,24 +4,43 @@ import asyncio
 import hashlib
 import json
 import os
+import random
+import time
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from dialogym.arguments import refuse_url_secrets
+from dialogym.arguments import HOW_TO_GIVE_A_KEY, refuse_url_secrets
 from dialogym.awaiting import awaited
-from dialogym.errors import DialogymError, import_extra
+from dialogym.corpus.thoughts import split_thought
+from dialogym.errors import DialogymError, fit_to_show, import_extra
 from dialogym.policies.policy import copied_dialogues
+from dialogym.policies.requests import Request, as_text, base_url, changed, gets_openai_key, next_change
+from dialogym.secrets import KEY_VARIABLES
 
 _REMEMBERED = 50_000
 _CHECK_RETRIES = 2
+_LONG_WAIT, _LONGEST_WAIT = 30, 600  # seconds
+
+
+class Answer(NamedTuple):
+    text: str
+    """Without any reasoning. A refusal or a tool call has none."""
+    is_cut: bool
+    """Whether `max_new_tokens` ended it."""
 
 
 class ServerPolicy:
     """Asks for `concurrency` replies at a time, and waits `timeout` seconds for each.
 
-    The `openai` client tries again `retries` times after a time-out, a lost connection, 429 or 5xx.
+    It tries again `retries` times after a time-out, a lost connection, 429 or 5xx. Where the server refuses the form of
+    a request, such as its temperature or the order of its roles, it finds the form that the server takes.
+
     The key is read from the environment variable `key_variable` for each batch, and this object never holds it.
+    With none named, only OpenAI and the server at `OPENAI_BASE_URL` get a key, which is `OPENAI_API_KEY`.
 
     A greedy reply is remembered by its dialogue, and a sampled one by its dialogue and its seed. That memory ends with
     this object: another model may stand behind the same URL tomorrow, and no report may get the old one's replies.
@@ -37,93 +56,154 @@ class ServerPolicy:
         concurrency: int = 8,
         timeout: float = 120,
         retries: int = 5,
-        key_variable: str = "OPENAI_API_KEY",
+        key_variable: str | None = None,
     ) -> None:
         refuse_url_secrets(url)
         if not (model and _is_base_url(url)):  # what was given is not repeated, as it may hold a key
             raise DialogymError(
                 "Name a server as MODEL@URL, such as my-model@http://127.0.0.1:8000/v1. The URL starts with http:// or "
-                f"https://, and has no ? or # part. A key belongs in the environment variable {key_variable}."
+                f"https://, and has no ? or # part. {HOW_TO_GIVE_A_KEY}"
             )
-        if concurrency < 1 or timeout <= 0 or retries < 0:
+        is_numeric = all(isinstance(value, int | float) for value in (concurrency, timeout, retries))
+        if not is_numeric or concurrency < 1 or timeout <= 0 or retries < 0:
             raise DialogymError("A server needs a concurrency of 1 or more, a timeout above 0 and 0 or more retries.")
-        self.model, self.url = model, url.rstrip("/").removesuffix("/chat/completions")
+        if key_variable is not None:
+            if not (isinstance(key_variable, str) and os.environ.get(key_variable, "").strip()):
+                # It is not repeated, as it may be the key itself.
+                raise DialogymError("key_variable must be the name of an environment variable that is set to the key.")
+            KEY_VARIABLES.add(key_variable)
+        self.model, self.url = model, base_url(url)
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
         self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
         self._key_variable = key_variable
-        self._remembered: dict[bytes, str] = {}
+        self._remembered: dict[bytes, Answer] = {}
+        self._changes: set[str] = set()
 
     def check(self) -> None:
         """Raise unless the server is up, takes the key and has the model."""
         request = self._request([{"role": "user", "content": "Hello"}], None) | {"max_tokens": 1}
-        try:
-            awaited(self._complete({b"": request}, {}, min(self._retries, _CHECK_RETRIES)))
-        except _Busy:
-            return
+        with suppress(_Busy):
+            awaited(self._complete({b"": request}, {}, min(self._retries, _CHECK_RETRIES), _LONG_WAIT))
 
     def respond(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str]:
+        answers = self.answers(dialogues, seeds)
+        if any(answer.is_cut and not answer.text for answer in answers):
+            raise DialogymError(
+                f"The model {self.model} used up its cap of {self.max_new_tokens} tokens before it began its reply, as "
+                f"a model that reasons does. Raise max_new_tokens, as in '{self.model}@URL(max_new_tokens=2048)'."
+            )
+        return [answer.text for answer in answers]
+
+    def answers(
+        self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None, schema: Mapping[str, Any] | None = None
+    ) -> list[Answer]:
+        """A server that has structured output keeps to the JSON `schema`."""
         dialogues = copied_dialogues(dialogues)
         chances: Sequence[int | None] = [None] * len(dialogues) if seeds is None else seeds
-        requests = [self._request(dialogue, seed) for dialogue, seed in zip(dialogues, chances, strict=True)]
+        form = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
+        requests = [
+            self._request(dialogue, seed) | ({"response_format": form} if schema else {})
+            for dialogue, seed in zip(dialogues, chances, strict=True)
+        ]
         repeats = not self.temperature or seeds is not None
-        replies = self._remembered if repeats else {}
+        known = self._remembered if repeats else {}
         keys = [
             hashlib.sha256(json.dumps([request, 0 if repeats else number]).encode()).digest()
             for number, request in enumerate(requests)
         ]
-        if new := {key: request for key, request in zip(keys, requests, strict=True) if key not in replies}:
-            awaited(self._complete(new, replies, self._retries))
-        texts = [replies[key] for key in keys]
-        for oldest in list(replies)[:-_REMEMBERED]:
-            del replies[oldest]
-        return texts
+        try:
+            if new := {key: request for key, request in zip(keys, requests, strict=True) if key not in known}:
+                awaited(self._complete(new, known, self._retries, _LONGEST_WAIT))
+            return [known[key] for key in keys]
+        finally:  # an empty answer may be an accident, so it is asked for again
+            empty = (key for key in keys if key in known and not known[key].text)
+            for key in {*empty, *list(known)[:-_REMEMBERED]}:
+                del known[key]
 
-    def _request(self, messages: Sequence[Mapping[str, Any]], seed: int | None) -> dict[str, Any]:
-        request = {"model": self.model, "messages": list(messages), "max_tokens": self.max_new_tokens}
+    def _request(self, messages: Sequence[dict[str, Any]], seed: int | None) -> Request:
+        request = {"model": self.model, "messages": [*map(as_text, messages)], "max_tokens": self.max_new_tokens}
         chance = {"seed": int(seed) % 2**31} if self.temperature and seed is not None else {}
         return request | {"temperature": self.temperature} | chance
 
-    async def _complete(self, requests: Mapping[bytes, Any], replies: dict[bytes, str], retries: int) -> None:
-        """Fill in `replies`. The first failure cancels the calls that are left."""
-        openai, room = import_extra("openai", "openai"), asyncio.Semaphore(self._concurrency)
-        secret = os.environ.get(self._key_variable, "").strip()
+    def _key(self) -> tuple[str, str]:
+        """The variable and its value. Either may be empty."""
+        variable = self._key_variable or ("OPENAI_API_KEY" if gets_openai_key(self.url) else "")
+        secret = os.environ.get(variable, "").strip()
         if not (secret.isascii() and secret.isprintable()):
-            raise DialogymError(f"{self._key_variable} holds a character that no key has. Copy the key again.")
-        options = {"base_url": self.url, "timeout": self._timeout, "max_retries": retries}
+            raise DialogymError(f"{variable} holds a character that no key has. Copy the key again.")
+        return variable, secret
+
+    async def _complete(
+        self, requests: Mapping[bytes, Request], answers: dict[bytes, Answer], retries: int, longest_wait: float
+    ) -> None:
+        """Fill in `answers`. The first failure cancels the calls that are left."""
+        openai, room = import_extra("openai", "openai"), asyncio.Semaphore(int(self._concurrency))
+        options = {"base_url": self.url, "timeout": self._timeout, "max_retries": 0}
+        if not gets_openai_key(self.url):  # the client would fill these from the environment
+            options["default_headers"] = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.Omit())
 
         async def complete(key: bytes) -> None:
             async with room:
-                replies[key] = _text_of(await client.chat.completions.create(**requests[key]))
+                answers[key] = await self._answer(client, requests[key], retries, longest_wait)
 
         try:
-            async with openai.AsyncOpenAI(api_key=secret or "none", **options) as client, asyncio.TaskGroup() as calls:
+            client = openai.AsyncOpenAI(api_key=self._key()[1] or "none", **options)
+            async with client, asyncio.TaskGroup() as calls:
                 for key in requests:
                     calls.create_task(complete(key))
             return
         except ExceptionGroup as errors:
-            failure = self._failure(errors.exceptions[0], retries + 1, secret)
-        raise failure  # outside the handler, so that it does not lead back to the request and its headers
+            failure = errors.exceptions[0]
+        raise failure
 
-    def _failure(self, error: Exception, tries: int, secret: str) -> DialogymError:
+    async def _answer(self, client: Any, request: Request, retries: int, longest_wait: float) -> Answer:
+        """The client's own retries are not used: it gives up on a long `Retry-After`, and does not count its tries."""
+        openai, changes, tries = import_extra("openai", "openai"), set(self._changes), 0
+        while True:
+            sent = changed(request, changes)
+            try:
+                answer = _answer_of(await client.chat.completions.create(**sent))
+                self._changes |= changes
+                return answer
+            except Exception as caught:
+                error = caught  # raised outside the handler, a failure does not lead back to the request's headers
+            status = getattr(error, "status_code", 0)
+            if status == 400 and "output limit was reached" in str(error):  # OpenAI's word for no room to answer
+                return Answer("", True)
+            if (change := next_change(sent, status, str(error))) and change not in changes:
+                changes.add(change)
+                continue
+            tries += 1
+            wait = _asked_wait(error) or min(2 ** (tries - 2), 8) * random.SystemRandom().uniform(0.75, 1)
+            may_pass = isinstance(error, openai.APIConnectionError) or status in (408, 409, 429) or status >= 500
+            if not may_pass or tries > retries or wait > longest_wait:
+                raise self._failure(error, tries)
+            if wait > _LONG_WAIT:
+                warnings.warn(f"Waiting {wait:.0f} seconds, as the server {self.url} asks.", stacklevel=1)
+            await asyncio.sleep(wait)
+
+    def _failure(self, error: Any, tries: int) -> DialogymError:
         openai, server = import_extra("openai", "openai"), f"The server {self.url}"
+        count = "in 1 try" if tries == 1 else f"in {tries} tries"
         if isinstance(error, openai.APITimeoutError):
             return DialogymError(
-                f"{server} gave no answer within {self._timeout:g} seconds, in {tries} tries. "
+                f"{server} gave no answer within {self._timeout:g} seconds, {count}. "
                 "Check its load, or give a longer timeout or a lower concurrency."
             )
         if isinstance(error, openai.APIConnectionError):
             return DialogymError(f"{server} cannot be reached. Start it, or check the URL.")
         if not isinstance(error, openai.APIStatusError):
             return DialogymError(f"{server} did not answer in OpenAI's chat protocol. Its URL usually ends with /v1.")
-        status = error.status_code
+        status, (variable, secret) = error.status_code, self._key()
         if status in (401, 403):  # what it said often quotes a part of the key
-            problem = "refused the key" if secret else "wants a key"
-            return DialogymError(f"{server} {problem} ({status}). Set the environment variable {self._key_variable}.")
-        body = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        said = " ".join((str(body).replace(secret, "[key]") if secret else str(body)).split())[:300].rstrip(".")
+            problem = f"refused the key in {variable}" if secret else "wants a key"
+            return DialogymError(f"{server} {problem} ({status}). {HOW_TO_GIVE_A_KEY}")
+        body = str(error.body.get("message", error.body) if isinstance(error.body, dict) else error.body)
+        said = " ".join(fit_to_show(body.replace(secret, "[key]") if secret else body).split())[:300].rstrip(".")
         if status == 429 or status >= 500:
+            asked = f" It asks for a wait of {wait:.0f} seconds." if (wait := _asked_wait(error)) > _LONG_WAIT else ""
             return (_Busy if status == 429 else DialogymError)(
-                f"{server} answered {status} in each of {tries} tries: {said}. Try later, or with a lower concurrency."
+                f"{server} answered {status} {count}: {said}.{asked} Try later, or with a lower concurrency."
             )
         advice = " Check the model's name, and the URL, which usually ends with /v1." if status == 404 else ""
         kind = RefusedDialogue if status in (400, 413, 422) else DialogymError
@@ -144,12 +224,23 @@ def _is_base_url(url: str) -> bool:
         is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    return is_address and url.isprintable() and not set(url) & set("?#@ ")
+    return is_address and url.isprintable() and not set(url) & set("?#@ \\")
 
 
-def _text_of(completion: Any) -> str:
-    """A refusal or a tool call has no content, and counts as an empty reply."""
-    content = completion.choices[0].message.content or ""
-    if not isinstance(content, str):
+def _answer_of(completion: Any) -> Answer:
+    """A server that parts the reasoning off has it in `reasoning_content`, which is never read."""
+    choice = completion.choices[0]
+    if not isinstance(content := choice.message.content or "", str):
         raise TypeError("The content is no text.")
-    return content.strip()
+    return Answer(split_thought(content)[1].strip(), choice.finish_reason == "length")
+
+
+def _asked_wait(error: Exception) -> float:
+    """The seconds in a server's `Retry-After`, or 0."""
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    for name, unit in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) / unit)
+    with suppress(KeyError, ValueError):
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return 0.0

@@ -28,8 +28,8 @@ def by_query(run: FinishedRun) -> dict[Hashable, list[Sample]]:
 
 def other_reward(first: FinishedRun, other: FinishedRun) -> str:
     """What makes two runs' rewards mean different things, or "" if nothing that they store does."""
-    if sorted(first.reward.split(" + ")) != sorted(other.reward.split(" + ")):
-        return f"{other.reward} against {first.reward}"
+    if sorted(first.terms) != sorted(other.terms):
+        return f"{other.reward} against {'other arguments' if other.reward == first.reward else first.reward}"
     for name in _REWARD_SETTINGS:
         ours, theirs = other.settings.get(name), first.settings.get(name)
         if name != "reward" and None not in (ours, theirs) and ours != theirs:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from dialogym.arguments import without_arguments
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
 from dialogym.errors import DialogymError
 from dialogym.files import read_json
@@ -105,10 +106,15 @@ class FinishedRun:
         return cls(folder.path, report | {"run": str(folder.path)}, samples, read_config(folder.path / "config.toml"))
 
     @property
-    def reward(self) -> str:
-        """Its terms, as they were named."""
+    def terms(self) -> list[str]:
+        """Those of its reward, as they were named."""
         by_turn = [f"{term} each turn" for term in self.settings.get("turn_reward", ())]
-        return " + ".join(map(str, [*self.settings.get("reward", ()), *by_turn] or ["the environment's"]))
+        return [*map(str, self.settings.get("reward", ())), *by_turn]
+
+    @property
+    def reward(self) -> str:
+        """As a page shows it."""
+        return " + ".join(map(without_arguments, self.terms)) or "the environment's"
 
 
 def _finished_folder(path: Path) -> RunFolder:

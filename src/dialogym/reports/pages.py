@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from dialogym.arguments import without_arguments
 from dialogym.reports.terminal import one_line
 
 
@@ -15,6 +16,7 @@ def render(template: str, **values: Any) -> str:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     environment = jinja2.Environment(loader=loader, autoescape=True, finalize=_without_controls, trim_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    environment.filters["without_arguments"] = without_arguments
     environment.filters["sha256"] = lambda text: hashlib.sha256(text.encode()).digest()
     return environment.get_template(template).render(values)
 

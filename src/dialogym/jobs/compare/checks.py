@@ -22,6 +22,7 @@ from dialogym.runs.trackers import check_trackers
 from dialogym.settings import LanguageModelSettings, WeightSettings
 from dialogym.systems.registry import Entry, parse_systems
 from dialogym.systems.settings import KNOWING, CompareSettings
+from dialogym.trust import vet
 
 _OF_MEASURING = {"judge", "also_judge", "judged_queries", "word_vectors"}
 _ALWAYS_FREE = {"systems", "seeds", "device", "checkpoint_seconds", "wandb", *_OF_MEASURING}
@@ -56,6 +57,16 @@ def continued(folder: ComparisonFolder, chosen: Mapping[str, Any]) -> tuple[Comp
     pending = [entry for entry in parse_systems(specs) if entry.name not in finished]
     kept = {"systems": specs, "seeds": stored.seeds if "systems" in chosen else settings.seeds}
     return settings.model_copy(update=kept), parse_systems(added) if "systems" in chosen else pending
+
+
+def vet_stored(folder: ComparisonFolder, chosen: Mapping[str, Any]) -> None:
+    """Systems that are `chosen` are added to the stored ones, and each further seed has a list of its own."""
+    given = begun({"systems": chosen["systems"]})[1] if "systems" in chosen else []
+    specs = [spec for place in (folder, *folder.repeats()) for spec in place.run.settings(CompareSettings).systems]
+    entries = (entry for spec in specs for entry in parse_systems([spec]))
+    sources = [entry.source for entry in entries if entry not in given and not entry.is_file]
+    stored = folder.run.settings(CompareSettings).model_dump(exclude=set(chosen))
+    vet(stored | {"systems": sources}, folder.path / "config.toml")
 
 
 def _free_fields(folder: RunFolder) -> set[str]:

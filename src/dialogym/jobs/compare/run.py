@@ -11,11 +11,11 @@ from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.skeletons import jaccard
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
-from dialogym.jobs.compare.checks import begun, check, continued, new_graph
+from dialogym.jobs.compare.checks import begun, check, continued, new_graph, vet_stored
 from dialogym.jobs.compare.measuring import Measuring
 from dialogym.jobs.compare.recording import record_file, record_system
 from dialogym.jobs.compare.seeds import Repeat, copy_shared, plan_seeds
-from dialogym.plugins import describe_failure, lies_in
+from dialogym.plugins import describe_failure
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.comparison.report import write_report
 from dialogym.reports.display import display
@@ -24,11 +24,12 @@ from dialogym.runs.log import RunLog
 from dialogym.runs.records import ComparisonFolder, Record, file_stem
 from dialogym.runs.resources import Resources
 from dialogym.runs.resuming import is_out_of_space, is_resumed, keeping_work
-from dialogym.settings import code_in, name_code, read_config, with_config
+from dialogym.settings import with_config
 from dialogym.systems.registry import BUILT_IN, Entry
 from dialogym.systems.settings import CompareSettings
 from dialogym.systems.system import System
 from dialogym.systems.workshop import Workshop
+from dialogym.trust import remember, trusting, vet
 
 
 def compare(
@@ -36,6 +37,7 @@ def compare(
     out: str | Path | None = None,
     resume: bool = False,
     config: str | Path | None = None,
+    trust_code: bool = False,
     progress: Progress | None = None,
     **chosen: Any,
 ) -> dict[str, Any]:
@@ -45,18 +47,21 @@ def compare(
     Any field of `CompareSettings` may be a keyword.
     """
     path = Path(out).expanduser() if out else fresh_path("compare")
-    with display(progress) as shown:
-        chosen = with_config(config, chosen, shown.note)
+    with display(progress) as shown, trusting(trust_code):
+        chosen = with_config(config, chosen)
         going_on = is_resumed(path, resume, bool(out), bool(chosen), shown) or ComparisonFolder.is_at(path)
         settings, entries = continued(ComparisonFolder.open(path), chosen) if going_on else begun(chosen)
         if going_on:
-            name_code(read_config(path / "config.toml"), path / "config.toml", shown.note, chosen)
+            vet_stored(ComparisonFolder.open(path), chosen)
         check(settings, entries, RunFolder(path))
         if not going_on:
             require_unused(path)
         graph = new_graph(settings, RunFolder(path), "knowledge" in chosen, shown)
         corpus = None if going_on else cached_corpus(settings, progress=shown)
         folder = ComparisonFolder.open(path) if going_on else ComparisonFolder.create(path, settings)
+        # What was given is the user's own. What a stranger stored does not become so by being trusted once.
+        named = entries if "systems" in chosen or not going_on else []
+        remember(dict(chosen if going_on else settings) | {"sources": [entry.source for entry in named]}, path)
         with folder.run.locked(), keeping_work("compare", path), RunLog(folder.run, shown, settings).running() as log:
             shown.note(f"The comparison's folder is {path}.")
             folder.run.set_aside_damage(shown.note)
@@ -177,13 +182,8 @@ def _nearest(workshop: Workshop, query: str, retrieved: str) -> str:
     return "".join(map(workshop.corpus.query, workshop.retriever.similar(workshop.words(query), 1)))
 
 
-def open_system(
-    path: str | Path, name: str | None = None, progress: Progress = SILENT, *, trust_code: bool = False, **chosen: Any
-) -> System:
-    """A finished system of a comparison, ready to `respond`. By default `cas`, or else the only one.
-
-    The folder may be someone else's, so code that lies in it runs only with `trust_code`.
-    """
+def open_system(path: str | Path, name: str | None = None, progress: Progress = SILENT, **chosen: Any) -> System:
+    """A finished system of a comparison, ready to `respond`. By default `cas`, or else the only one."""
     folder = ComparisonFolder.open(Path(path).expanduser())
     entries = {r.name: Entry(r.name, r.source) for r in folder.records() if r.name != "human"}
     name = name or ("cas" if "cas" in entries else next(iter(entries)) if len(entries) == 1 else None)
@@ -194,12 +194,8 @@ def open_system(
         raise DialogymError(f"{name} is a file of responses, and cannot answer new queries.")
     settings = CompareSettings.resolve(folder.run.settings(CompareSettings).model_dump(exclude={"device"}), chosen)
     if (source := entries[name].source) not in BUILT_IN:
-        for spec in [] if trust_code else [source, *code_in(settings.model_dump(include={"reward", "baseline"}))]:
-            if lies_in(spec, folder.path):
-                raise DialogymError(
-                    f"The system {name} would run {spec}, which is code from within {path}. "
-                    "Read that code, and if you trust it, add --trust-code (from Python, trust_code=True)."
-                )
+        vet({"source": source}, folder.path / "config.toml")
+        vet(settings.model_dump(exclude={"systems", *chosen}), folder.path / "config.toml")
         progress.note(f"The system {name} runs the code {source}.")
     elif source.startswith("cas"):
         folder.run.part("trained")  # or it would be trained now, on whatever reward the folder's settings name

@@ -1,0 +1,1 @@
+../../src/dialogym/secrets.py

@@ -1,0 +1,1 @@
+../../src/dialogym/trust.py
