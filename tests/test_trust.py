@@ -7,18 +7,21 @@ from pathlib import Path
 import pytest
 
 from dialogym import DialogymError, Episodes
+from dialogym.jobs.compare.checks import vet_stored
 from dialogym.jobs.launch import launch
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.progress import Progress
 from dialogym.reports.finished import FinishedRun
 from dialogym.rewards.mix import Mix, parse_terms
 from dialogym.runs.folder import RunFolder, write_config
+from dialogym.runs.records import ComparisonFolder
 from dialogym.settings import Settings, with_config
+from dialogym.systems.settings import CompareSettings
 from dialogym.trust import remember, vet
 
 KEY = "placeholder-0123456789"
 SERVER = "m@http://127.0.0.1:1/v1"  # only named, and never called
-HOOK = "def f(episodes, **_): return [0] * len(episodes)\nclass S: ..."
+HOOK = "def f(episodes, **_): return [0] * len(episodes)"
 
 
 @pytest.fixture(autouse=True)
@@ -60,6 +63,15 @@ def test_a_copy_of_ones_run_that_brings_its_own_code_is_refused(monkeypatch, nam
     monkeypatch.chdir("returned")
     with pytest.raises(DialogymError, match="--trust-code"):
         start(out=".", resume=True)
+
+
+def test_the_systems_of_a_strangers_further_seeds_are_vetted_too():
+    settings = CompareSettings.resolve({"systems": ["ir"]})
+    folder = ComparisonFolder.create(Path("all"), settings)
+    ComparisonFolder.create(Path("all/seeds/1"), settings.model_copy(update={"systems": ["mine=hook.py:S"]}))
+    with pytest.raises(DialogymError, match="--trust-code"):
+        vet_stored(folder, {"systems": ["ir"]})
+    vet_stored(folder, {"systems": ["mine=hook.py:S"]})
 
 
 def test_continuing_a_strangers_run_is_refused(cli):

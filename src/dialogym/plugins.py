@@ -75,7 +75,7 @@ def _load(spec: str, kind: str, make: Callable[[Any], Any], fits: Callable[[Any]
     try:
         module = _import_file(Path(source).expanduser()) if is_file else import_module(source)
         found = make(getattr(module, name, None))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         reason = error if isinstance(error, DialogymError) else describe_failure(error)
         raise DialogymError(f"Cannot load the {kind} {spec}: {reason}") from error
     if not fits(found):

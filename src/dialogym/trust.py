@@ -8,7 +8,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -44,7 +44,7 @@ def vet(stored: Mapping[str, Any], file: Path) -> None:
     """Refuse the settings from `file` if they name any code or server that this user did not name for that run."""
     if TRUSTING.get():
         return
-    if unknown := [text for text, mark in _marks(stored, file.parent).items() if not os.path.exists(mark)]:
+    if unknown := [text for text, mark in _marks(stored, file.parent, _place).items() if not os.path.exists(mark)]:
         names = dict.fromkeys(name for text in unknown for name in _code_in(text))
         raise DialogymError(
             f"{file} names code to run or a server to call: {', '.join(map(without_arguments, names))}. There is no "
@@ -58,7 +58,8 @@ def remember(chosen: Mapping[str, Any], folder: Path) -> None:
     if _identity(folder) is None:
         return
     with suppress(OSError):  # with no record, going on takes --trust-code
-        for mark in _marks(chosen, folder).values():
+        # From another working folder, a name may find no code at all. That is no matter of trust.
+        for mark in (*_marks(chosen, folder, _place).values(), *_marks(chosen, folder, lambda _: "").values()):
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
 
@@ -82,7 +83,7 @@ def names_a_key(value: Any) -> bool:
     return False
 
 
-def _marks(settings: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+def _marks(settings: Mapping[str, Any], folder: Path, place: Callable[[str], str]) -> dict[str, Path]:
     """For each text that names code or a server, the file whose presence says that the user chose it.
 
     It depends on the run's identity and on where the code lies, and not on where the run lies. So a run may move, but a
@@ -91,7 +92,7 @@ def _marks(settings: Mapping[str, Any], folder: Path) -> dict[str, Path]:
     records, marks = Path(platformdirs.user_state_dir("dialogym"), "trusted"), {}
     for text in _loaded_texts(settings):
         if names := _code_in(text):
-            facts = json.dumps([_identity(folder), text, [*map(_place, names)]])
+            facts = json.dumps([_identity(folder), text, [*map(place, names)]])
             marks[text] = records / hashlib.sha256(facts.encode()).hexdigest()
     return marks
 
@@ -111,12 +112,10 @@ def _code_in(text: str) -> list[str]:
 
 
 def _place(name: str) -> str:
-    """What the working folder makes of a name. Nothing is imported to find that out."""
-    if "://" in name:
-        return ""
+    """Where the working folder has the code of a name, if it has. Nothing is imported to find that out."""
     source = name.rpartition(":")[0]
     if source.endswith(".py"):
-        return os.path.realpath(os.path.expanduser(source))
+        return os.path.realpath(file) if os.path.exists(file := os.path.expanduser(source)) else ""
     top = source.partition(".")[0]
     return os.getcwd() if os.path.isdir(top) or os.path.exists(f"{top}.py") else ""
 

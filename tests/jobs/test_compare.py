@@ -218,6 +218,7 @@ def test_a_users_subclass_trains_weights_of_its_own(comparison, cli, tmp_path):
         "class Idle(Seq2Seq):\n    def loss(self, batch):\n        return 0 * super().loss(batch)\n"
     )
     assert cli("compare", "--out", folder, "--systems", "idle.py:Idle").status == 0
+    assert cli("chat", folder, "--system", "Idle", stdin="Hi\n").status == 0  # one's own code needs no --trust-code
     systems = results_of(folder)["systems"]
     assert systems["Idle"]["perplexity"] > 5 * systems["seq2seq"]["perplexity"]
     assert tomllib.loads((folder / "config.toml").read_text())["systems"][-2:] == ["cas", "idle.py:Idle"]

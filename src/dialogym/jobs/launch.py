@@ -55,7 +55,7 @@ class Launch:
         self.folder = RunFolder(path)
         self.is_resumed = by_first(lambda: is_resumed(path, resume, bool(out), bool(self.chosen), shown))
         by_first(self._reopen if self.is_resumed else lambda: require_unused(path))
-        self.given_terms = parse_terms(self.chosen["reward"]) if "reward" in self.chosen else []
+        self.given_terms = parse_terms(self.chosen["reward"]) if self.chosen.get("reward") else []
         if self.given_terms:
             self.chosen["reward"] = [term.spec for term in self.given_terms]
 

@@ -51,7 +51,7 @@ def _replies(respond: Callable[..., Any], name: str, given: Sequence[Any], seeds
         answer = awaited(respond(dialogues, **chance))
     except DialogymError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise DialogymError(f"The policy {name} raised {describe_failure(error)}.") from error
     texts = answer.tolist() if hasattr(answer, "tolist") else answer
     if not (isinstance(texts, list | tuple) and len(texts) == count and all(isinstance(t, str) for t in texts)):

@@ -92,7 +92,7 @@ def _forgiving(callback: Tracker, note: Note) -> Tracker:
         nonlocal has_failed
         try:
             callback(dict(row))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not has_failed:
                 note(f"The callback raised {describe_failure(error)}. The run goes on, and reports this only once.")
             has_failed = True

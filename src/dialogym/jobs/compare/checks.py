@@ -65,8 +65,14 @@ def vet_stored(folder: ComparisonFolder, chosen: Mapping[str, Any]) -> None:
     specs = [spec for place in (folder, *folder.repeats()) for spec in place.run.settings(CompareSettings).systems]
     entries = (entry for spec in specs for entry in parse_systems([spec]))
     sources = [entry.source for entry in entries if entry not in given and not entry.is_file]
+    # A finished system's file is not looked for, so the comparison goes on from any working folder.
+    sources = [source for source in sources if not _is_missing(source.rpartition(":")[0])]
     stored = folder.run.settings(CompareSettings).model_dump(exclude=set(chosen))
     vet(stored | {"systems": sources}, folder.path / "config.toml")
+
+
+def _is_missing(file: str) -> bool:
+    return file.endswith(".py") and not Path(file).exists()
 
 
 def _free_fields(folder: RunFolder) -> set[str]:
