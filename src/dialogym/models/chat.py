@@ -112,13 +112,16 @@ class ChatModel(Trainable):
         return characters <= room * _LONGEST_TOKEN and len(self.template.prompt(dialogue)) <= room
 
     def respond(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str]:
+        return [turn.text for turn in self.turns(dialogues, seeds)]
+
+    def turns(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[Turn]:
         """With no `seeds`, a sampled reply takes its chance from the text that it answers."""
         whole = [*map(as_dialogue, [dialogues] if isinstance(dialogues, str) else dialogues)]
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         whole = [each if each[0]["role"] == "system" else Dialogue([*system, *each]) for each in whole]
         seeds = [zlib.crc32(repr(dialogue).encode()) for dialogue in whole] if seeds is None else seeds
         parts = (slice(start, start + _BATCH) for start in range(0, len(whole), _BATCH))
-        return [turn.text for part in parts for turn in self.sample(whole[part], seeds[part])]
+        return [turn for part in parts for turn in self.sample(whole[part], seeds[part])]
 
     @contextmanager
     def playing(self, turns: int) -> Iterator[None]:
