@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from dialogym import DialogymError, Episodes
+from dialogym.files import write_manifest
 from dialogym.jobs.compare.checks import vet_stored
 from dialogym.jobs.launch import launch
+from dialogym.jobs.learn import FORMAT_VERSION
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.progress import Progress
 from dialogym.reports.finished import FinishedRun
@@ -78,6 +80,14 @@ def test_continuing_a_strangers_run_is_refused(cli):
     folder = RunFolder.create(Path("theirs"), Settings.resolve({"baseline": "hook.py:f"}))
     folder.store("trained", lambda path: (path / "weights").touch())
     assert "--trust-code" in cli("cascade", "--continue-from", "theirs").error
+
+
+def test_a_strangers_partner_is_not_called_by_learn(cli):
+    folder = RunFolder.create(Path("theirs"), LearnSettings.resolve({"model": "m", "partner": "hook.py:f", "turns": 2}))
+    write_manifest(folder.path / "learn.json", "learn", FORMAT_VERSION)
+    folder.store("trained", lambda path: (path / "weights").touch())
+    for options in ("--continue-from theirs", "--resume --out theirs", "--config theirs/config.toml"):
+        assert "--trust-code" in cli("learn", *options.split()).error
 
 
 @pytest.mark.parametrize(

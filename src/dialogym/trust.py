@@ -117,7 +117,7 @@ def _place(name: str) -> str:
     if source.endswith(".py"):
         return os.path.realpath(file) if os.path.exists(file := os.path.expanduser(source)) else ""
     top = source.partition(".")[0]
-    return os.getcwd() if os.path.isdir(top) or os.path.exists(f"{top}.py") else ""
+    return os.getcwd() if any(file.partition(".")[0] == top for file in os.listdir()) else ""
 
 
 def _identity(folder: Path) -> Any:
