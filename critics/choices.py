@@ -1,6 +1,5 @@
 """People's choices between replies, and their ratings of replies, as pairs of a better and a worse one."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -8,25 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dialogym.corpus.formats.fields import (
-    CHOSEN,
-    CONVERSATION_IDS,
-    REJECTED,
-    RESPONSES,
-    TURN_LISTS,
-    field_name,
-    first_of,
-    given_columns,
-    layout_of,
-)
-from dialogym.corpus.formats.messages import Row, is_empty, listed, row_of
-from dialogym.corpus.formats.records import Record, thread_of_record
+from dialogym.corpus.conversation import DELETED, Utterance
+from dialogym.corpus.formats.fields import CHOSEN, CONVERSATION_IDS, REJECTED, TURN_LISTS, first_of
+from dialogym.corpus.formats.fields import SCORES as SCORES
+from dialogym.corpus.formats.messages import is_empty, listed
+from dialogym.corpus.formats.records import Record
+from dialogym.corpus.formats.rows import Row, number_in
 from dialogym.corpus.splits import text_key
-from dialogym.corpus.threads import Utterance
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 
-SCORES = ("score", "rating", "scores", "ratings", "label")
 _FEWEST_DIALOGUES, _MOST_HELD_OUT = 8, 1000
 _RIVALS = 10  # so that the pairs grow only in step with the ratings
 
@@ -55,15 +45,14 @@ def preferred(records: Iterable[Record], settings: CorpusSettings, left_out: Cou
     """The chosen and the rejected reply of each record."""
     replies: list[Reply] = []
     for place, value in records:
-        row, thread = _read(place, value, (CHOSEN, REJECTED), settings)
-        sides = [[message for message in thread if message.is_good == good] for good in (True, False)]
-        if not all(sides) or is_empty(row[first_of(CHOSEN, row) or ""]) or not sides[0][-1].text:
+        row = _read(place, value, (CHOSEN, REJECTED), settings)
+        thread = row.thread()
+        ends = [*thread[-1:], *row.rejected(thread)[-1:]]
+        is_gone = any(end.text in DELETED for end in ends)
+        if len(ends) < 2 or is_gone or is_empty(row.values[first_of(CHOSEN, row.values) or ""]) or not ends[0].text:
             left_out["rows that lack the chosen or the rejected reply"] += 1
             continue
-        chosen, rejected = (
-            _reply(side[-1], row, place, f"pair {len(replies)} {place}", score)
-            for side, score in zip(sides, (1, 0), strict=True)
-        )
+        chosen, rejected = (_reply(end, row, f"pair {len(replies)} {place}", 1 - n) for n, end in enumerate(ends))
         if (chosen.turns, chosen.text) == (rejected.turns, rejected.text):
             left_out["rows whose two replies are the same"] += 1
         else:
@@ -77,65 +66,43 @@ def rated(records: Iterable[Record], source: str, settings: CorpusSettings, left
     """Each distinct reply, with the mean of its scores. Each `source`, and each `corpus` in it, has its own scale."""
     scores = defaultdict[Reply, list[float]](list)
     for place, value in records:
-        row, thread = _read(place, value, (SCORES,), settings)
-        cell = listed(row[first_of(SCORES, row) or ""])
+        row = _read(place, value, (SCORES,), settings)
+        thread, cell = row.thread(), listed(row.values[first_of(SCORES, row.values) or ""])
         given = [score for score in (cell if isinstance(cell, list) else [cell]) if not is_empty(score)]
-        if not (given and thread[-1].text):
+        if not (given and thread and thread[-1].text not in ("", *DELETED)):
             left_out["rows with no response" if given else "rows with no score"] += 1
             continue
-        reply = _reply(thread[-1], row, place, f"{source} {row.get('corpus') or ''}", 0)
-        scores[reply] += [_number(score, place) for score in given]
+        reply = _reply(thread[-1], row, f"{source} {row.values.get('corpus') or ''}", 0)
+        scores[reply] += [number_in(score, place, "a score") for score in given]
     return [reply._replace(score=fmean(given)) for reply, given in scores.items()]
 
 
-def _read(place: str, value: Any, needs: Sequence[Sequence[str]], settings: CorpusSettings) -> tuple[Row, Any]:
-    row = _without_decoys(row_of(value), CHOSEN in needs, settings) if isinstance(value, Mapping) else {}
-    layout = layout_of(row.keys() - {"dialogue"} if _dialogue_name(row) else row, settings)
-    is_complete = all(first_of(names, row) for names in needs)
-    if is_complete and layout and layout.kind != "utterance" and (thread := thread_of_record(row, layout, place)):
-        return row, thread
+def _read(place: str, value: Any, needs: Sequence[Sequence[str]], settings: CorpusSettings) -> Row:
+    row = Row(place, value if isinstance(value, Mapping) else {}, settings)
+    has_reply = row.ending or row.field in TURN_LISTS or len(row.thread()) > len(row.messages) or CHOSEN in needs
+    if row.field and has_reply and all(first_of(names, row.values) for names in needs):
+        return row
     wanted = '"response" and "score"' if SCORES in needs else '"chosen" and "rejected"'
-    found = ", ".join(map(repr, value)) if row else repr(value)
+    found = ", ".join(map(repr, value)) if row.values else repr(value)
     raise DialogymError(
         f'{place}: expected "prompt", {wanted}, and found {found:.200}. '
         "Choices between two replies go to --preferences, and scores of single replies to --ratings."
     )
 
 
-def _without_decoys(row: Row, is_choice: bool, settings: CorpusSettings) -> Row:
-    """A corpus would read a `src` as its query, and an `answer` or the end of `messages` as its response."""
-    decoys = {*(RESPONSES if is_choice else ())}
-    if "prompt" in row and not settings.query_column:
-        row = row | {"prompt": listed(row["prompt"])}
-        decoys |= {"src", *(TURN_LISTS[:2] if is_choice else ())}
-    decoys -= {*map(field_name, given_columns(settings))}
-    return {name: cell for name, cell in row.items() if name not in decoys}
-
-
-def _dialogue_name(row: Row) -> str:
+def _dialogue_name(row: Mapping[str, Any]) -> str:
     name = row.get(first_of((*CONVERSATION_IDS, "dialogue"), row) or "")
     return "" if is_empty(name) or isinstance(listed(name), list) else f"{row.get('corpus') or ''} {name}"
 
 
-def _reply(message: Utterance, row: Row, place: str, scale: str, score: float) -> Reply:
+def _reply(message: Utterance, row: Row, scale: str, score: float) -> Reply:
     turns, earlier = [], message.parent
     while earlier:
         turns += [earlier.text] if earlier.text and earlier.role not in ("system", "aside") else []
         earlier = earlier.parent
     if not turns:
-        raise DialogymError(f"{place}: the reply has no prompt. Mend or remove the row.")
-    return Reply(tuple(turns[::-1]), message.text, _dialogue_name(row), scale, score)
-
-
-def _number(score: Any, place: str) -> float:
-    """A vote of true or false is 1 or 0."""
-    try:
-        number = float({"true": 1, "false": 0}.get(str(score).strip().lower(), score))
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        raise DialogymError(f"{place}: a score must be a number, and this is {score!r:.60}.")
-    return number
+        raise DialogymError(f"{row.place}: the reply has no prompt. Mend or remove the row.")
+    return Reply(tuple(turns[::-1]), message.text, _dialogue_name(row.values), scale, score)
 
 
 def make_choices(replies: list[Reply]) -> Choices:

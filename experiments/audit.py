@@ -31,9 +31,8 @@ def main(argv: Sequence[str] | None) -> None:
         raise DialogymError(f"--pairs must be 10 or more, not {pairs}.")
 
     from dialogym.experiments._audit_view import print_audit
-    from dialogym.rewards.agreement import correlate, rank_written
     from dialogym.rewards.audit import audit
-    from dialogym.rewards.files import read_rows
+    from dialogym.rewards.files import correlate, rank_written, read_rows
     from dialogym.rewards.mix import open_reward
 
     tests = {"ratings": correlate, "adversarial": rank_written}

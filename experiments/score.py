@@ -1,4 +1,4 @@
-"""Score the responses in a JSON Lines file, and print one number a line.
+"""Score the responses in a JSON Lines file or a table, and print one number a line.
 
 A line has "response", "query" or "context" (a list of turns), and optionally "reference". Other keys reach the
 reward as episodes.extras. A response that the reward cannot score gets nan.

@@ -1,20 +1,21 @@
-"""JSON Lines files of responses to score, and scoring them in batches."""
+"""Files of responses: scoring them in batches, and how far the scores agree with people."""
 
 import hashlib
-import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dialogym.corpus.formats.source import Source
+from dialogym.corpus import readers
+from dialogym.corpus.dialogues import turns_of
+from dialogym.corpus.formats import rows as formats
+from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, first_of
+from dialogym.corpus.formats.messages import listed, spelled_messages
 from dialogym.errors import DialogymError
-from dialogym.files import json_lines
+from dialogym.metrics.resampling import bootstrap_interval
+from dialogym.metrics.significance import spearman
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField, columns_of
 from dialogym.rewards.mix import Mix
@@ -22,7 +23,8 @@ from dialogym.rewards.texts import text_episodes
 from dialogym.runs.resources import Resources
 
 _BATCH = 128
-_TURNS = ("context", "query", "response")
+_PROMPTS = ("query", "context", "prompt", *PROMPTS[2:], *CHATS)
+_WRITTEN = {"random": "random_negative_responses", "adversarial": "adversarial_negative_responses"}
 _OPTIONAL = ("references", "random_responses", "skeletons", "retrieved_queries", "retrieved_responses")
 
 
@@ -39,18 +41,18 @@ class Row:
 
     @classmethod
     def parse(cls, place: str, value: Any) -> "Row":
-        """`context` alone is the whole dialogue. Beside a `query`, it is the turns before that."""
         if not isinstance(value, dict):
             raise DialogymError(f'{place}: expected an object with "query" or "context", and "response".')
-        values = {key.strip().lower(): item for key, item in value.items() if item is not None}
-        row = cls(place, [], values)
-        turns = row.texts("context") if "context" in values else []
-        if "query" in values and turns[-1:] != [values["query"]]:
-            turns = [*turns, row.text("query")]
-        if not turns:
+        row = formats.Row(place, {name: cell for name, cell in value.items() if cell is not None})
+        values = {name: cell for name, cell in row.values.items() if cell != "" or name == "response"}
+        if isinstance(listed(values.get("context")), str):
+            raise DialogymError(f'{place}: "context" must be a list of texts. Call one text "query".')
+        if row.field not in _PROMPTS or not (turns := turns_of(row.chat())):
             raise DialogymError(f'{place}: there is neither a "query" nor a "context" with a turn in it.')
-        extras = {key: item for key, item in value.items() if key.strip().lower() not in _TURNS}
-        return cls(place, turns, values, extras)
+        if spelled_messages(values.get("response")) or ("response" not in values and _has_reply(row)):
+            values["response"] = row.thread()[-1].text
+        unset = {name: cell for name, cell in value.items() if cell is None and name.lower() not in _PROMPTS}
+        return cls(place, turns, values, row.columns("response", "context") | unset)
 
     def text(self, key: str) -> str:
         if not isinstance(self.values.get(key), str):
@@ -58,15 +60,9 @@ class Row:
         return self.values[key]
 
     def texts(self, key: str) -> list[str]:
-        found = self.values.get(key)
+        found = listed(self.values.get(key))
         if not isinstance(found, list) or not all(isinstance(text, str) for text in found):
             raise DialogymError(f'{self.place}: "{key}" must be a list of texts.')
-        return found
-
-    def number(self, key: str) -> float:
-        found = self.values.get(key)
-        if not isinstance(found, int | float) or not math.isfinite(found):
-            raise DialogymError(f'{self.place}: "{key}" must be a number, not {found!r}.')
         return found
 
     def fields(self) -> dict[str, str]:
@@ -82,20 +78,15 @@ class Row:
         return int(hashlib.sha256("\n".join(self.turns).encode()).hexdigest(), 16)
 
 
-class _StandardInput(Source):
-    def __str__(self) -> str:
-        return "standard input"
-
-    @contextmanager
-    def binary(self) -> Iterator[Any]:
-        yield sys.stdin.buffer
+def _has_reply(row: formats.Row) -> bool:
+    """An `answer` or the like is not taken for the reply to score: beside a prompt, it may be the key."""
+    return bool(row.ending or first_of((*CHOSEN, "completion", "output", "reply"), row.values))
 
 
 def read_rows(path: str, part: str = "all") -> list[Row]:
     """`-` is standard input. `part` may be `design`, a fixed third of the dialogues, or `report`, the others."""
-    source = (_StandardInput if path == "-" else Source)(Path(path))
-    text = "".join(line for _, line in source.lines())
-    rows = [Row.parse(place, value) for place, value in json_lines(text, source)]
+    source = "standard input" if path == "-" else path
+    rows = [Row.parse(place, value) for place, value in readers.read_rows(path, (*_PROMPTS, "response"))]
     rows = [row for row in rows if part == "all" or (row.dialogue_key % 3 == 0) == (part == "design")]
     if not rows:
         raise DialogymError(f"{source} is empty: it has no line to score{'' if part == 'all' else ' in that part'}.")
@@ -134,3 +125,62 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
     for _, alike in groupby(rows, lambda row: row.fields().keys()):
         while batch := list(islice(alike, _BATCH)):
             yield batch
+
+
+def correlate(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Progress = SILENT) -> dict[str, Any]:
+    """Spearman's correlation with each row's `score`, within each `corpus`, and the mean of those.
+
+    The intervals resample whole dialogues, since several responses share one.
+    """
+    ratings = np.array([formats.number_in(row.values.get("score"), row.place, '"score"') for row in rows])
+    corpora = np.array([str(row.values.get("corpus", "all")) for row in rows])
+    dialogues = np.array([str(row.dialogue_key) for row in rows])
+    rewards = score_rows(rows, mix, resources, progress, "Score the rated responses")[0]
+    if not (scored := ~np.isnan(rewards)).any():
+        raise DialogymError("The reward gave None for every rated response, so there is nothing to correlate.")
+    ratings, corpora, dialogues, rewards = (column[scored] for column in (ratings, corpora, dialogues, rewards))
+
+    def figures(names: Sequence[str]) -> dict[str, Any]:
+        among = np.flatnonzero(np.isin(corpora, names))
+
+        def mean_correlation(drawn: np.ndarray) -> float:
+            parts = (among[drawn][corpora[among[drawn]] == name] for name in names)
+            return float(np.mean([spearman(ratings[part], rewards[part]) for part in parts]))
+
+        interval = bootstrap_interval(mean_correlation, dialogues[among])
+        return {"spearman": mean_correlation(np.arange(len(among))), "interval": interval, "rows": len(among)}
+
+    names = list(dict.fromkeys(corpora.tolist()))
+    return figures(names) | {"corpora": {name: figures([name]) for name in names}}
+
+
+def rank_written(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Progress = SILENT) -> dict[str, Any]:
+    """How often a good response beats a random one, an adversarial one and the echo, as in DailyDialog++.
+
+    Within a dialogue, every good response meets every rival. A tie is no win, and an unscored response meets none.
+    """
+    groups = [
+        {"good": row.texts("positive_responses"), "echo": row.turns[-1:]}
+        | {kind: row.texts(key) for kind, key in _WRITTEN.items()}
+        for row in rows
+    ]
+    every = [
+        row.replacing(response=text)
+        for row, group in zip(rows, groups, strict=True)
+        for texts in group.values()
+        for text in texts
+    ]
+    rewards = iter(score_rows(every, mix, resources, progress, "Score the written responses")[0])
+    scored = [{kind: np.array([next(rewards) for _ in texts]) for kind, texts in group.items()} for group in groups]
+    scored = [{kind: values[~np.isnan(values)] for kind, values in group.items()} for group in scored]
+
+    def figures(kind: str) -> dict[str, Any]:
+        contests = [group["good"][:, None] > group[kind] for group in scored]
+        wins, counts = np.array([[contest.sum(), contest.size] for contest in contests]).T
+
+        def share(drawn: np.ndarray) -> float:
+            return float(wins[drawn].sum() / max(counts[drawn].sum(), 1))
+
+        return {"wins": share(np.arange(len(rows))), "interval": bootstrap_interval(share, np.arange(len(rows)))}
+
+    return {"dialogues": len(rows), "rivals": {kind: figures(kind) for kind in (*_WRITTEN, "echo")}}

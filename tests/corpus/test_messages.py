@@ -8,8 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from dialogym.corpus.formats import structured
-from dialogym.corpus.formats.fields import Layout
-from dialogym.corpus.formats.records import thread_of_record
+from dialogym.corpus.formats.rows import Row
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import read_conversations
 from dialogym.errors import DialogymError
@@ -181,7 +180,8 @@ def test_a_label_of_0_says_bad_where_the_flag_says_so(tmp_path):
 
 def test_a_rejected_reply_is_in_the_thread_as_one_that_is_not_good():
     row = {"chosen": f"{TRANSCRIPT} r2", "rejected": f"{TRANSCRIPT} no"}
-    *_, chosen, rejected = thread_of_record(row, Layout("turns", ("chosen",)), "here")
+    thread = Row("here", row).thread()
+    *_, chosen, rejected = thread + Row("here", row).rejected(thread)
     assert [(m.parent.text, m.text, m.is_good) for m in (chosen, rejected)] == [("q2", "r2", True), ("q2", "no", False)]
 
 

@@ -1,21 +1,25 @@
-"""Finding the files of a corpus, telling their formats, and streaming their conversations."""
+"""Finding a user's files, telling their formats, and streaming their rows or their conversations."""
 
 import gc
 import json
+import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import chitchat_dataset
 
 from dialogym.corpus.conversation import Conversation, split_of
 from dialogym.corpus.formats import structured, tables, texts
-from dialogym.corpus.formats.fields import CONVERT
-from dialogym.corpus.formats.records import conversations
-from dialogym.corpus.formats.source import Source
+from dialogym.corpus.formats.fields import CONVERT, SCORES, Layout, field_name, first_of
+from dialogym.corpus.formats.messages import row_of
+from dialogym.corpus.formats.records import Record, conversations
+from dialogym.corpus.formats.source import Source, StandardInput
 from dialogym.errors import DialogymError
 from dialogym.progress import SILENT, Progress
 from dialogym.settings import CorpusSettings
@@ -50,6 +54,9 @@ _NOT_CORPUS = re.compile(
     r"\.|(readme|source|licen[cs]e)(\.|$)|dialogues_(act|emotion|topic)|.*_metadata\.|raw_script_urls|dataset_(info|dict)",
     re.IGNORECASE,
 )
+_NUMBERS = (*SCORES, "reward_before", "reward_after")
+_DECIMAL_COMMA, _THOUSANDS = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*"), re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+_JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*("[^"]*"\s*:|$)|(?<=\[)\s*$)')
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Input:
     def conversations(self, settings: CorpusSettings) -> Iterator[Conversation]:
         first, found = self.sources[0], False
         split = split_of(first.name) or split_of(first.file)
-        for conversation in self._read(settings):
+        for conversation in (whole.without_deleted(first.passed_over) for whole in self._read(settings)):
             found = found or bool(conversation.pair_starts("consecutive"))
             yield conversation if conversation.split or not split else conversation._replace(split=split)
         if not found:
@@ -81,10 +88,8 @@ class Input:
             case "json":
                 return structured.read_json(first, settings)
             case "jsonl":
-                return structured.read_json_lines(first, settings)
-            case "parquet":
-                return structured.read_parquet(first, settings)
-            case "arrow":
+                return conversations(first, structured.json_lines_records(first), settings)
+            case "parquet" | "arrow":
                 return conversations(first, structured.arrow_records(first, kind), settings)
             case "dailydialog":
                 return texts.read_dailydialog(first)
@@ -98,7 +103,7 @@ class Input:
 
     def _format(self) -> str:
         first = self.sources[0]
-        kind = format_by_name(first)
+        kind = _format_by_name(first)
         if len(self.sources) == 1 and kind is None:
             raise DialogymError(
                 f"Cannot tell the format of {first}. The known endings are {', '.join(_ENDINGS)}; or give --format."
@@ -113,7 +118,7 @@ class Input:
         return "parlai" if lines and texts.is_parlai(lines) else str(kind)
 
 
-def format_by_name(source: Source) -> str | None:
+def _format_by_name(source: Source) -> str | None:
     """None for an ending that says nothing. One of a format that is not read gets an error that says what to do."""
     ending = source.name.suffix.lower()
     if ending in _CONVERSIONS:
@@ -260,3 +265,80 @@ def read_conversations(settings: CorpusSettings, progress: Progress = SILENT) ->
 def notes_of(inputs: Sequence[Input]) -> list[str]:
     """Each once, however many files it holds for."""
     return sorted({note for item in inputs for note in item.sources[0].notes})
+
+
+def read_rows(
+    source: str | os.PathLike[str] | Iterable[Any], columns: Sequence[str], as_texts: bool = False
+) -> Iterator[Record]:
+    """Each row after its place, from a file, a folder, a list, or `-` for standard input.
+
+    A table's header is the line that has one of `columns`. A file whose name says nothing is JSON Lines, and a score
+    loses its decimal comma. With `as_texts`, such a file has a text on each line, and cells stay as they are written.
+    """
+    if not isinstance(source, str | os.PathLike):
+        yield from ((f"The list, {place}", row) for place, row in _rows_in_memory(source, columns))
+        return
+    path = Path(source).expanduser()
+    if source != "-" and not os.path.exists(path):
+        raise DialogymError(f"There is no file {source!s:.200}. Give a file's path, or from Python a list.")
+    files = [StandardInput(path) if source == "-" else Source(path)]  # it may be a pipe
+    if path.is_dir() or path.suffix.lower() == ".zip":  # with a format, no two files pair up
+        files = [item.sources[0] for item in find_inputs(CorpusSettings(data=[str(path)], format="jsonl"))]
+    for file in files:
+        yield from ((f"{file}, {place}", row) for place, row in _rows_of_file(file, columns, as_texts))
+
+
+def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Iterator[Record]:
+    def lay_out(names: list[str]) -> Layout | None:
+        return Layout("turns", found) if (found := tuple(name for name in columns if name in names)) else None
+
+    kind = None if file.name.suffix.lower() == ".txt" else _format_by_name(file)
+    if kind == "json":
+        return _rows_in_memory(structured.json_value(file), columns, file)
+    if kind in ("parquet", "arrow"):
+        return structured.arrow_records(file, kind)
+    if kind is None and as_texts:
+        return _texts(file, columns)
+    if kind in (None, "jsonl") or not (first := file.first_lines(1)):
+        return structured.json_lines_records(file)
+    advice = f'Start the file with a header that has "{columns[0]}"'
+    advice += ", or save one text on each line of a .txt file." if as_texts else "."
+    if not (header := tables.find_header(file, lay_out, kind, "", f"If not: {advice}")):
+        raise DialogymError(f"{file}, line 1: expected a header, and found {first[0].strip()!r:.100}. {advice}")
+    records = tables.table_records(file, header, kind)
+    if as_texts or header.separator == ",":
+        return records
+    return ((at, {name: _pointed(name, row[name], header.separator) for name in row}) for at, row in records)
+
+
+def _pointed(name: str, cell: str, separator: str) -> str:
+    """A spreadsheet splits cells by semicolons where it writes decimal commas. Elsewhere, 1,234 could be either."""
+    is_decimal = _DECIMAL_COMMA.fullmatch(cell) and (separator == ";" or not _THOUSANDS.fullmatch(cell))
+    return cell.replace(",", ".") if is_decimal and field_name(name) in _NUMBERS else cell
+
+
+def _texts(file: Source, columns: Sequence[str]) -> Iterator[Record]:
+    lines = ((f"line {number}", line) for number, line in file.lines() if line.strip())
+    first = list(islice(lines, 10))
+    if first and _JSON_START.match(first[0][1].strip()):
+        raise DialogymError(f"{file} holds JSON or JSON Lines, not a text on each line. End its name in .json.")
+    if tables.looks_like_table([line for _, line in first], columns):
+        raise DialogymError(
+            f"{file} is a CSV or TSV table, not a text on each line. End its name in .csv or .tsv, with a header "
+            f'that has "{columns[0]}".'
+        )
+    return chain(first, lines)
+
+
+def _rows_in_memory(rows: Any, columns: Sequence[str], name: object = "The list") -> Iterator[Record]:
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame gives its columns' names, not its rows
+        rows = rows.to_dict("records")
+    if isinstance(rows, Mapping):
+        is_row = bool(first_of(columns, row_of(rows)))
+        rows = structured.rows_of_table(dict(rows), is_row)
+        if isinstance(rows, dict) and (is_row or len(rows) == 1):
+            rows = [rows] if is_row else next(iter(rows.values()))
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        found = f"the keys {', '.join(map(repr, rows))}" if isinstance(rows, Mapping) else repr(rows)
+        raise DialogymError(f"{name}: expected a list of rows, and found {found:.100}. Give one list, or one split.")
+    return structured.numbered(rows)

@@ -1,17 +1,16 @@
 """Replies that come as text, from any trainer: reading them, and scoring them for the verdict."""
 
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.corpus.formats.messages import is_empty, listed, row_of
-from dialogym.corpus.prompts import read_rows
+from dialogym.corpus.formats.fields import CHATS, EARLIER, PROMPTS, field_name
+from dialogym.corpus.formats.messages import is_empty, listed, messages_in, spelled_messages
+from dialogym.corpus.formats.rows import Row, number_in
+from dialogym.corpus.readers import read_rows
 from dialogym.errors import DialogymError
-from dialogym.files import decode, json_lines
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
 from dialogym.rewards.mix import Mix
@@ -19,7 +18,6 @@ from dialogym.rewards.texts import dialogue_episodes
 from dialogym.verdict.replies import Replies
 
 MOMENTS = ("before", "after")
-_EARLIER = ("context", "prompt", "messages")
 _CASCADE_FIELDS = ("random_responses", "skeletons", "retrieved_queries", "retrieved_responses")
 _BATCH = 128
 
@@ -32,58 +30,51 @@ class Side(NamedTuple):
 
 
 def read_sides(path: str) -> dict[str, Side]:
-    """Of a file with `query` or `context`, `before` and `after`. `-` is standard input."""
-    source = "standard input" if path == "-" else path
+    """Of a file with a prompt, `before` and `after`. `-` is standard input."""
     sides = {moment: Side([], []) for moment in MOMENTS}
-    for place, record in _rows(path, source):
+    for place, record in read_rows(path, MOMENTS):
         if not isinstance(record, Mapping):
             raise DialogymError(f'{place}: expected an object with "query" or "context", "before" and "after".')
-        row = row_of(record)
-        prompt = _prompt(row, place)
+        row = _row(place, record)
+        stored = row.values["extras"] if isinstance(row.values.get("extras"), Mapping) else {}  # as `learn` has them
+        sided = {moment: _columns_at(row, moment) for moment in MOMENTS}
+        cells = row.values | stored | {f"reward_{at}": own["reward"] for at, own in sided.items() if "reward" in own}
+        prompt = Dialogue(row.chat(), {name: cell for name, cell in cells.items() if not is_empty(cell)})
+        columns = row.columns("extras", "query", *EARLIER, *MOMENTS)
         for moment, side in sides.items():
-            if moment not in row:
+            if moment not in row.values:
                 raise DialogymError(f'{place}: "{moment}" is missing. Give the reply from {moment} training.')
+            own = sided[moment]
+            said = listed(own.get("conversation")) or spelled_messages(row.values[moment]) or row.values[moment]
+            extras = columns | own | stored | ({"reward": own["reward"]} if "reward" in own else {})
             side.prompts.append(prompt)
-            side.conversations.append(_conversation(prompt, record, moment, place))
+            side.conversations.append(continued(Dialogue(prompt, extras), said, f'{place}, "{moment}"'))
     if not sides["after"].prompts:
-        raise DialogymError(f"{source} is empty: it has no line to judge.")
+        raise DialogymError(f"{'standard input' if path == '-' else path} is empty: it has no line to judge.")
     return sides
 
 
-def _rows(path: str, source: str) -> Iterable[tuple[str, Any]]:
-    """What is not named as a table is JSON Lines, such as a pipe. A line of plain text could hold no two replies."""
-    file = Path(path).expanduser()
-    if path == "-" or (file.suffix.lower() in ("", ".txt") and file.exists() and not file.is_dir()):
-        return json_lines(decode(sys.stdin.buffer.read() if path == "-" else file.read_bytes(), source), source)
-    return read_rows(path, MOMENTS)
-
-
-def _prompt(row: Mapping[str, Any], place: str) -> Dialogue:
-    """`context` alone is the whole dialogue. Beside a `query`, it is the turns before that."""
-    given: Any = next((listed(row[name]) for name in _EARLIER if not is_empty(row.get(name))), [])
-    turns, query = given if isinstance(given, list) else [given], row.get("query")
-    if not isinstance(query, str | None):
-        raise DialogymError(f'{place}: "query" must be text.')
-    if not turns and not query:
+def _row(place: str, record: Mapping[str, Any]) -> Row:
+    """Here a `context` of one text is one turn, and an empty cell of a prompt counts as no cell."""
+    cells = {}
+    for name, cell in record.items():
+        if field_name(name) == "context" and cell and isinstance(listed(cell), str) and not messages_in(cell):
+            cells[name] = [cell]
+        elif not (is_empty(cell) and field_name(name) in ("prompt", "query", "context")):
+            cells[name] = cell
+    row = Row(place, cells)
+    if row.field not in (*PROMPTS, *CHATS, *EARLIER) or not any(message.text for message in row.messages):
         raise DialogymError(f'{place}: there is neither a "query" nor a "context" with a turn in it.')
-    if query and not (turns and as_dialogue(turns, place)[-1]["content"] == query):
-        turns = [*turns, {"role": "user", "content": query} if turns and not isinstance(turns[0], str) else query]
-    columns = {name: value for name, value in {**row, **_stored_extras(row)}.items() if not is_empty(value)}
-    return Dialogue(as_dialogue(turns, place), columns)
+    return row
 
 
-def _stored_extras(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """`learn` keeps a prompt's own columns under `extras`."""
-    return row["extras"] if isinstance(row.get("extras"), Mapping) else {}
-
-
-def _conversation(prompt: Dialogue, record: Mapping[str, Any], moment: str, place: str) -> Dialogue:
-    """A column such as `skeleton_before` is that side's `skeleton`."""
-    row = row_of(record)
-    extras = {name: value for name, value in record.items() if name not in ("query", "extras", *_EARLIER, *MOMENTS)}
-    extras |= {name.removesuffix(f"_{moment}"): value for name, value in row.items() if name.endswith(f"_{moment}")}
-    said = row[moment] if is_empty(whole := row.get(f"conversation_{moment}")) else whole
-    return continued(Dialogue(prompt, extras | dict(_stored_extras(row))), said, f'{place}, "{moment}"')
+def _columns_at(row: Row, moment: str) -> dict[str, Any]:
+    """A column such as `skeleton_before` is that side's `skeleton`. A stored `reward` is a number, or None."""
+    own = {name.removesuffix(f"_{moment}"): cell for name, cell in row.values.items() if name.endswith(f"_{moment}")}
+    if "reward" in own:
+        is_unscored = str(own["reward"]).strip().lower() in ("", "none", "null", "nan")
+        own["reward"] = None if is_unscored else number_in(own["reward"], row.place, f'"reward_{moment}"')
+    return own
 
 
 def continued(prompt: Dialogue, said: Any, place: str) -> Dialogue:

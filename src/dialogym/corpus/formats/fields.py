@@ -1,5 +1,6 @@
 """The usual names of a corpus's fields, and the layout of a record that they imply."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,23 +15,24 @@ def _names(text: str) -> list[str]:
 
 
 # In each list, the first name that is present wins.
-_QUERIES = (
-    "query queries src post prompt question questions instruction input 问题 text utterance message context user human "
-    "source history"
-).split()
+PROMPTS = "prompt query question instruction input".split()
+_QUERIES = PROMPTS + "queries src post questions 问题 text utterance message context user human history prompts".split()
+# An `answer` beside another reply is the key that it is checked by.
 RESPONSES = (
-    "response responses trg tgt reply answer answers output completion 回答 assistant bot target candidates".split()
+    "response responses trg tgt reply completion output answer answers 回答 assistant bot target candidates".split()
 )
+EARLIER = ("context", "history")
 CHOSEN = _names("chosen chosen_response response_chosen chosen_messages preferred_output")
 REJECTED = _names("rejected rejected_response response_rejected rejected_messages non_preferred_output")
 _PARTNERS = {"assistant": ["user", "human"], "bot": ["user", "human"], "target": ["source"]}
 TURN_LISTS = "messages conversations conversation turns dialog dialogue utterances thread contents content".split()
+CHATS = ("messages", "conversations", "conversation", "dialog", "dialogue")
 CONVERSATION_IDS = _names(
     "conv_id conversation_id dialogue_id dialog_id message_tree_id thread_id session_id chat_id link_id"
 )
 TURN_NUMBERS = "utterance_idx turn turn_id turn_index turn_number utterance_id".split()
 TEXTS = "content value text utterance message parts body".split()
-KNOWN_NAMES = frozenset([*_QUERIES, *RESPONSES, "id", "label"])
+KNOWN_NAMES = frozenset([*_QUERIES, *RESPONSES, "source", "id", "label"])
 SPEAKERS = tuple(_names("role from speaker speaker_id speaker_name author author_id sender sender_name character"))
 NAMES = _names("name user user_id user_name agent participant interlocutor caller person who nick nickname spk")
 """These tell a speaker only where they vary within a conversation: they may name its owner."""
@@ -40,6 +42,8 @@ PARENT_IDS = _names(
 )
 TIMES = _names("timestamp timestamp_ms created_at datetime date time")
 REPLIES = ("replies", "children")
+SPLITS = _names("split data_split dataset_split split_name partition")
+SCORES = ("score", "rating", "scores", "ratings", "label")
 LABELS = ("label", "kto_tag")
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
@@ -58,6 +62,7 @@ ROLES = {
     ),
     **dict.fromkeys(("system", "developer"), "system"),
 }
+NO_FLAGS = CorpusSettings()
 NO_COLUMN = "none"
 """As the value of `--conversation-column` or `--label-column`, it says that the file has no such column."""
 CONVERT = "Convert it to a CSV file with the columns conversation_id, speaker and text, or to JSON Lines."
@@ -80,26 +85,37 @@ def first_of(known: Iterable[str], names: Collection[str], given: str = "") -> s
     return next((name for name in ([field_name(given)] if given else known) if name in names), None)
 
 
+def require_distinct(place: str, names: Iterable[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise DialogymError(f"{place}: two columns are called {twice[0]:.60}. Rename one.")
+
+
+def pair_in(names: Collection[str], settings: CorpusSettings) -> tuple[str | None, str | None]:
+    """The fields of the query and of the response."""
+    response = first_of(CHOSEN + RESPONSES, names, settings.response_column)
+    query = first_of(_PARTNERS.get(response or "", []) + _QUERIES, names, settings.query_column)
+    if not response and "context" in names and query in ("context", "utterance") and not settings.response_column:
+        return "context", first_of(("utterance", "ground_truth_utterance"), names)  # as in response selection
+    return query, response
+
+
 def layout_of(names: Collection[str], settings: CorpusSettings) -> Layout | None:
     by_message = bool(settings.conversation_column or settings.speaker_column)
     by_pair = bool(settings.query_column or settings.response_column)
-    response = first_of(RESPONSES + CHOSEN, names, settings.response_column)
-    query = first_of(_PARTNERS.get(response or "", []) + _QUERIES, names, settings.query_column)
+    query, response = pair_in(names, settings)
     turns = first_of(TURN_LISTS, names, settings.turns_column)
     is_chat = turns in TURN_LISTS[:2] and not by_pair
-    if query and response and not (settings.turns_column or is_chat or (by_message and not by_pair)):
-        return Layout("pair", (query, response))
-    if by_pair:
-        return None
+    pair = Layout("pair", (query, response)) if query and response else None
+    is_plain = pair and response != "utterance" and not (is_chat or by_message)  # an utterance may be one message
+    if by_pair or (is_plain and not settings.turns_column):
+        return None if settings.turns_column else pair
     text = first_of(TEXTS, names, settings.turns_column)
     if text and (by_message or turns in (None, text)) and (layout := _layout_of_message(names, text, settings)):
         return layout
     if by_message or (settings.turns_column and not turns):
         return None
-    if whole := turns or first_of(CHOSEN, names):
-        return Layout("turns", (whole,))
-    response = first_of(("utterance", "ground_truth_utterance"), names)  # as in response selection
-    return Layout("pair", ("context", response)) if response and "context" in names else None
+    whole = turns or first_of(CHOSEN, names)
+    return Layout("turns", (whole,)) if whole else pair
 
 
 def _layout_of_message(names: Collection[str], text: str, settings: CorpusSettings) -> Layout | None:
@@ -109,11 +125,10 @@ def _layout_of_message(names: Collection[str], text: str, settings: CorpusSettin
         ids = [] if given == NO_COLUMN else [*map(field_name, given.split(","))]
     else:  # ids may start again in each folder or split
         found = first_of(CONVERSATION_IDS, names)
-        ids = [name for name in ("folder", "split", found) if name in names] if found else []
+        ids = [name for name in ("folder", *SPLITS, found) if name in names] if found else []
     if not all(name in names for name in ids) or (settings.speaker_column and not speaker):
         return None
-    is_linked = first_of(MESSAGE_IDS, names) and first_of(PARENT_IDS, names)
-    return Layout("utterance", (*ids, text)) if ids or speaker or given or is_linked else None
+    return Layout("utterance", (*ids, text)) if ids or speaker or given or first_of(PARENT_IDS, names) else None
 
 
 def given_columns(settings: CorpusSettings) -> list[str]:

@@ -6,13 +6,15 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from dialogym.corpus.conversation import DELETED, Utterance
 from dialogym.corpus.formats.fields import (
+    CONVERSATION_IDS,
     MESSAGE_IDS,
     NAMES,
+    NO_FLAGS,
     PARENT_IDS,
     REPLIES,
     ROLES,
@@ -24,23 +26,21 @@ from dialogym.corpus.formats.fields import (
     layout_of,
 )
 from dialogym.corpus.formats.source import MOST_CHARACTERS
-from dialogym.corpus.threads import Utterance
 from dialogym.errors import DialogymError
-from dialogym.settings import CorpusSettings
 
-Row = dict[str, Any]
+Cells = dict[str, Any]
 """A record or a message, under the names that `field_name` gives."""
 
-_DEFAULTS = CorpusSettings()
 _UNJOINED = re.compile(r"""['"]\s+['"]""")  # NumPy prints a list without commas
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 _TRANSCRIPT_START, _TRANSCRIPT_TURN = re.compile(r"\s*Human:"), re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _TOOL_OUTPUT = {"tool_result", "tool_response", "toolresult", "function_response", "functionresponse"}
 _WEIGHTS = ("weight", "loss_weight", "loss", "train", "training", "label")
 _ID_NOISE = re.compile(r"^t\d_|(?<=\d)\.0$")  # Reddit's prefix, and the fraction that pandas gives a column with gaps
+_NO_IDS = {*PARENT_IDS, *CONVERSATION_IDS, *SPEAKERS, *NAMES, *TEXTS, *TIMES}
 
 
-def row_of(value: Mapping[Any, Any]) -> Row:
+def row_of(value: Mapping[Any, Any]) -> Cells:
     return {field_name(str(name)): item for name, item in value.items()}
 
 
@@ -54,12 +54,12 @@ def is_no(value: Any) -> bool:
 
 
 def listed(cell: Any) -> Any:
-    """The list that a table's cell spells out, as JSON or as Python prints it; else the cell."""
-    if isinstance(cell, str) and cell.lstrip().startswith("["):
+    """The list or the message that a table's cell spells out, as JSON or as Python prints it; else the cell."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         for parse in (json.loads, *(() if _UNJOINED.search(cell) else (_printed_list,))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(found := parse(cell.strip()), list):
-                    return found
+                if isinstance(found := parse(cell.strip()), list) or is_message(found):
+                    return found if isinstance(found, list) else [found]
     return cell
 
 
@@ -69,7 +69,13 @@ def _printed_list(cell: str) -> Any:
 
 def is_message(value: Any) -> bool:
     names = row_of(value) if isinstance(value, dict) else {}
-    return bool(first_of(TEXTS, names) and first_of(SPEAKERS, names))
+    return bool(first_of((*TEXTS, "tool_calls"), names) and first_of(SPEAKERS, names))
+
+
+def spelled_messages(cell: Any) -> list[Any] | None:
+    """Any other list that a text spells out, such as a model's answer in JSON, is that text."""
+    found = listed(cell)
+    return found if isinstance(found, list) and found and all(map(is_message, found)) else None
 
 
 def messages_in(value: Any) -> list[Any] | None:
@@ -83,8 +89,7 @@ def messages_in(value: Any) -> list[Any] | None:
         return [{"role": role, "content": text.strip()} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     if "__eot__" in value:
         return [*map(without_end_marks, value.strip().removesuffix("__eot__").split("__eot__"))]
-    found = listed(value)
-    return found if isinstance(found, list) and found and all(map(is_message, found)) else None
+    return spelled_messages(value)
 
 
 def without_end_marks(text: str) -> str:
@@ -92,7 +97,7 @@ def without_end_marks(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
 
 
-def content_of(row: Row, place: str) -> str:
+def content_of(row: Cells, place: str) -> str:
     """A message's text as it is written. Of a list of parts, images, reasoning and tools' parts are no text."""
     value = next((row[name] for name in TEXTS if row.get(name) is not None), None)
     if isinstance(value, dict) and first_of(TEXTS, value):
@@ -127,14 +132,14 @@ def text_of(value: Any, place: str) -> str:
     return text.replace("\r\n", "\n").strip()
 
 
-def speaker_of(row: Row, keys: Iterable[str] = SPEAKERS) -> tuple[str, str | None]:
+def speaker_of(row: Cells, keys: Iterable[str] = SPEAKERS) -> tuple[str, str | None]:
     """Who speaks, and in which role."""
     values = (row.get(key) for key in keys)
     values = (v.get("role") or v.get("id") or v.get("name") if isinstance(v, dict) else v for v in values)
     names = [
         unicodedata.normalize("NFKC", str(value)).lower().strip().rstrip(".:")
         for value in values
-        if not is_empty(value)
+        if not is_empty(value) and str(value) not in DELETED
     ]
     role = next((ROLES[name] for name in names if name in ROLES), None)
     if role == "user" and _is_tool_output(row):
@@ -142,7 +147,7 @@ def speaker_of(row: Row, keys: Iterable[str] = SPEAKERS) -> tuple[str, str | Non
     return "|".join(ROLES.get(name, name) for name in names), role
 
 
-def _is_tool_output(row: Row) -> bool:
+def _is_tool_output(row: Cells) -> bool:
     """Some protocols send it in the user's name."""
     parts = row.get("content") or row.get("parts")
     if not isinstance(parts, list) or any(map(_text_of_part, parts)):
@@ -151,7 +156,7 @@ def _is_tool_output(row: Row) -> bool:
     return not _TOOL_OUTPUT.isdisjoint(kinds)
 
 
-def _is_good(row: Row, role: str | None) -> bool:
+def _is_good(row: Cells, role: str | None) -> bool:
     if str(row.get("deleted")).lower() == "true" or is_no(row.get("review_result")):
         return False
     if role != "assistant":
@@ -169,7 +174,7 @@ def thread_of_list(items: Iterable[Any], place: str) -> list[Utterance]:
     return thread_of_rows([(place, row) for row in rows])
 
 
-def _rows_of_item(item: Any, place: str) -> list[Row]:
+def _rows_of_item(item: Any, place: str) -> list[Cells]:
     if isinstance(item, list) and len(item) == 2 and isinstance(item[0], int):
         return [{"speaker": item[0]} | row for row in _rows_of_item(item[1], place)]
     if not isinstance(item, dict):
@@ -177,43 +182,64 @@ def _rows_of_item(item: Any, place: str) -> list[Row]:
     row = row_of(item)
     if not first_of(SPEAKERS, row) and str(row.get("type")) in ROLES:  # as LangChain and OpenAI's Responses have it
         return [row | {"role": row["type"]}]
-    if not first_of(SPEAKERS, row) and (layout := layout_of(row, _DEFAULTS)) and layout.kind == "pair":
-        query, response = query_and_response(row, layout.fields)
-        query = (query or [""])[-1] if isinstance(query, list) else query
+    if not first_of(SPEAKERS, row) and (layout := layout_of(row, NO_FLAGS)) and layout.kind == "pair":
+        query, response = query_text(row, layout.fields[0], place), row[layout.fields[1]]
+        query, response = (
+            (cell or [""])[-1] if isinstance(cell, list) and name in ("context", "history", "candidates") else cell
+            for name, cell in zip(layout.fields, (query, response), strict=True)
+        )
         return [{"role": "user", "text": query}, {"role": "assistant", "text": response}]
     return [row]
 
 
-def query_and_response(row: Row, fields: Sequence[str]) -> tuple[Any, Any]:
-    """The two fields of a pair, with Alpaca's input after its instruction."""
-    query, response = (row[name] for name in fields)
-    if fields[0] in ("context", "history"):
-        query = listed(query)
-    elif fields[0] == "instruction" and isinstance(query, str) and not is_empty(row.get("input")):
-        query = f"{query.strip()}\n{str(row['input']).strip()}"
-    if fields[1] == "candidates" and isinstance(candidates := listed(response), list) and candidates:
-        response = candidates[-1]  # the real one
-    return query, response
+def query_text(row: Cells, name: str, place: str) -> Any:
+    """Its cell, with Alpaca's input after an instruction."""
+    if name != "instruction" or not isinstance(row[name], str):
+        return row[name]
+    if isinstance(listed(row.get("instances")), list | dict):
+        raise DialogymError(
+            f'{place}: the instruction\'s inputs are nested under "instances". Give each instance a row of its own, '
+            'with "instruction", "input" and "output".'
+        )
+    return row[name] if is_empty(row.get("input")) else f"{row[name].strip()}\n{str(row['input']).strip()}"
 
 
-def thread_of_rows(rows: Sequence[tuple[str, Row]], is_one_conversation: bool = True) -> list[Utterance]:
+def thread_of_rows(rows: Sequence[tuple[str, Cells]], is_one_conversation: bool = True) -> list[Utterance]:
     """Each message, after its place, answers the one that it names as its parent, or else the one before it.
 
     Where most messages name a parent, or they may be of many conversations, one that names none starts a tree.
     """
     names = set().union(*(row for _, row in rows))
-    if (time := first_of(TIMES, names)) and _is_newest_first([row.get(time) for _, row in rows]):
-        rows = rows[::-1]
     keys = [key for key in SPEAKERS if key in names]
     keys += [key for key in NAMES if key in names and _varies(rows, key) and (not keys or key == "name")]
     thread = [_utterance(row, keys, place) for place, row in rows]
-    own, parent = first_of(MESSAGE_IDS, names), first_of(PARENT_IDS, names)
-    linked = sum(not is_empty(row.get(parent)) for _, row in rows) if own and parent else 0
+    own, parent = link_columns([row for _, row in rows]) or ("", "")
+    linked = sum(not is_empty(row.get(parent)) for _, row in rows) if own else 0
     if not linked or (is_one_conversation and 2 * linked < len(rows)):
         chained(thread)
-    if own and parent and linked:
+    if linked:
         _link(thread, rows, own, parent)
     return thread
+
+
+def link_columns(rows: Sequence[Cells]) -> tuple[str, str] | None:
+    """The columns of the messages' ids and of their parents. The ids are the column that the parents point into."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    parent = first_of(PARENT_IDS, names)
+    if not parent or not (parents := {_identity(row.get(parent)) for row in rows} - {""}):
+        return None
+    usual = first_of(MESSAGE_IDS, names)
+    hits = {usual: 0} if usual else {}  # it wins a tie
+    for name in (name for name in names if name not in _NO_IDS):
+        ids = [found for row in rows if (found := _identity(row.get(name)))]
+        is_eligible = name == usual or len(set(ids)) == len(ids) or (not usual and name.endswith(("id", "key")))
+        if is_eligible and (count := len(parents.intersection(ids))):
+            hits[name] = count
+    return (max(hits, key=hits.__getitem__), parent) if hits else None
+
+
+def _identity(value: Any) -> str:
+    return "" if is_empty(value) or isinstance(value, list | dict) else _ID_NOISE.sub("", str(value).strip())
 
 
 def chained(thread: list[Utterance]) -> list[Utterance]:
@@ -222,30 +248,28 @@ def chained(thread: list[Utterance]) -> list[Utterance]:
     return thread
 
 
-def _varies(rows: Sequence[tuple[str, Row]], key: str) -> bool:
+def _varies(rows: Sequence[tuple[str, Cells]], key: str) -> bool:
     return len({str(row.get(key)) for _, row in rows}) > 1
 
 
-def _utterance(row: Row, speaker_keys: Sequence[str], place: str) -> Utterance:
+def _utterance(row: Cells, speaker_keys: Sequence[str], place: str) -> Utterance:
     speaker, role = speaker_of(row, speaker_keys)
-    text = "" if role == "aside" else text_of(content_of(row, place), place)
-    calls_tool = bool(row.get("tool_calls") or row.get("function_call"))
-    return Utterance(text, speaker, role, is_good=_is_good(row, role), calls_tool=calls_tool)
+    if role == "aside" and isinstance(output := row.get("content"), dict):
+        row = row | {"content": json.dumps(output, ensure_ascii=False, default=str)}
+    tools = {key: row[key] for key in ("tool_calls", "function_call", "tool_call_id") if row.get(key)}
+    return Utterance(text_of(content_of(row, place), place), speaker, role, is_good=_is_good(row, role), tools=tools)
 
 
-def _link(thread: Sequence[Utterance], rows: Sequence[tuple[str, Row]], own: str, parent: str) -> None:
-    def identity(value: Any) -> str:
-        return "" if is_empty(value) else _ID_NOISE.sub("", str(value).strip())
-
+def _link(thread: Sequence[Utterance], rows: Sequence[tuple[str, Cells]], own: str, parent: str) -> None:
     known: dict[str, Utterance] = {}
     for message, (place, row) in zip(thread, rows, strict=True):
-        if (name := identity(row.get(own))) and known.setdefault(name, message) is not message:
+        if (name := _identity(row.get(own))) and known.setdefault(name, message) is not message:
             raise DialogymError(
                 f"{place}: two messages have the {own} {name!r:.60}. If ids start again in each conversation, "
                 "give --conversation-column."
             )
     for message, (_, row) in zip(thread, rows, strict=True):
-        answered = known.get(identity(row.get(parent)))
+        answered = known.get(_identity(row.get(parent)))
         message.parent = answered if answered and answered is not message else message.parent
     reached_from: dict[Utterance, Utterance] = {}
     for start, (place, _) in zip(thread, rows, strict=True):
@@ -256,16 +280,7 @@ def _link(thread: Sequence[Utterance], rows: Sequence[tuple[str, Row]], own: str
             raise DialogymError(f"{place}: by their {parent}, some messages answer each other in a circle.")
 
 
-def _is_newest_first(times: Sequence[Any]) -> bool:
-    """As some messengers export a chat. Only numbers and ISO dates are compared, as no other date is unambiguous."""
-    for parse in (float, datetime.fromisoformat):
-        with suppress(ValueError, TypeError):
-            moments: list[Any] = [parse(str(time).strip()) for time in times]
-            return moments[0] > moments[-1] and all(first >= second for first, second in pairwise(moments))
-    return False
-
-
-def tree_in(row: Row) -> Row | None:
+def tree_in(row: Cells) -> Cells | None:
     """The first message, if the record nests each message's answers under `replies`."""
     root = row_of(row["prompt"]) if isinstance(row.get("prompt"), dict) else row
     replies = root.get(first_of(REPLIES, root) or "", None if root is row else [])
@@ -276,8 +291,8 @@ def tree_in(row: Row) -> Row | None:
     return root if all(isinstance(reply, dict) and first_of(TEXTS, row_of(reply)) for reply in replies) else None
 
 
-def thread_of_tree(root: Row, place: str) -> list[Utterance]:
-    def rows(row: Row, path: str) -> Iterator[tuple[str, Row]]:
+def thread_of_tree(root: Cells, place: str) -> list[Utterance]:
+    def rows(row: Cells, path: str) -> Iterator[tuple[str, Cells]]:
         yield place, row | {MESSAGE_IDS[0]: path, PARENT_IDS[0]: path.rpartition("/")[0]}
         replies = row.get(first_of(REPLIES, row) or "")
         for number, reply in enumerate(replies if isinstance(replies, list) else ()):

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import re
+import sys
 import zipfile
 import zlib
 from collections import Counter
@@ -19,6 +20,7 @@ from dialogym.errors import DialogymError
 MOST_CHARACTERS = 10_000_000
 """In a line, a cell or a turn."""
 _FIRST_LINES = 10_000  # how far down lines that are not empty are looked for
+_FENCE = re.compile(r"```\w*\s*")
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 
 
@@ -58,7 +60,30 @@ class Source:
             raise DialogymError(f"Cannot read {self}: {getattr(error, 'strerror', None) or error}.") from error
 
     def lines(self, most: int = MOST_CHARACTERS, checked: bool = True) -> Iterator[tuple[int, str]]:
-        """Each line, with its end, after its number. Unless `checked`, a stray byte comes as a surrogate."""
+        """Each line, with its end, after its number. Unless `checked`, a stray byte comes as a surrogate.
+
+        A Markdown fence around the whole file, as a chat model writes one, comes as empty lines.
+        """
+        lines = self._lines(most, checked)
+        for number, line in lines:
+            yield number, "\n" if _FENCE.fullmatch(line) else line
+            if line.strip():
+                yield from self._fenced(lines, number) if _FENCE.fullmatch(line) else lines
+
+    def _fenced(self, lines: Iterator[tuple[int, str]], start: int) -> Iterator[tuple[int, str]]:
+        held: list[tuple[int, str]] = []  # a fence within a quoted cell does not end the file
+        for item in lines:
+            if item[1].strip():
+                yield from held
+                held.clear()
+            if held or item[1].strip() == "```":
+                held.append(item)
+            else:
+                yield item
+        if not held:
+            raise DialogymError(f"{self}, line {start}: this Markdown fence does not end with the file. Remove it.")
+
+    def _lines(self, most: int, checked: bool) -> Iterator[tuple[int, str]]:
         encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         with self.binary() as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
             try:
@@ -95,3 +120,12 @@ class Source:
             f"{self}, {place}: {cause or f'this is not {self.encoding.upper()} text'}. "
             "Save it as UTF-8; for a corpus, --encoding names another."
         )
+
+
+class StandardInput(Source):
+    def __str__(self) -> str:
+        return "standard input"
+
+    @contextmanager
+    def binary(self) -> Iterator[Any]:
+        yield sys.stdin.buffer

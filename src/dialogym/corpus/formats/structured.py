@@ -1,6 +1,7 @@
 """JSON, JSON Lines, Parquet and Arrow."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,6 @@ MOST_NESTING = 100
 MOST_JSON_SIZE = 2_000_000_000
 """A JSON file is read whole. The other formats are streamed, and have no such limit."""
 _FIRST_ITEMS = 20  # a messenger's export may start with notices that have no speaker
-
-
-def read_json_lines(source: Source, settings: CorpusSettings) -> Iterator[Conversation]:
-    return conversations(source, json_lines_records(source), settings)
 
 
 def json_lines_records(source: Source) -> Iterator[Record]:
@@ -104,24 +101,31 @@ def rows_of_table(table: dict[str, Any], has_known_columns: bool) -> Any:
     return [dict(zip(table, (cells.get(row) for cells in columns), strict=True)) for row in max(columns, key=len)]
 
 
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(pairs)) < len(pairs):
+        raise KeyError(Counter(name for name, _ in pairs).most_common(1)[0][0])
+    return value
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
 def _parsed(text: str, source: Source, first_line: int) -> Any:
     try:
-        level = [value := json.loads(text)]
+        level = [value := _DECODER.decode(text)]
         for _ in range(MOST_NESTING if text.count("[") + text.count("{") > MOST_NESTING else 0):
             inner = (item for part in level for item in (part.values() if isinstance(part, dict) else part))
             level = [item for item in inner if isinstance(item, list | dict)]
         if level and level[0] is not value:
             raise RecursionError
+    except KeyError as error:
+        raise DialogymError(f"{source}, line {first_line}: two keys are called {error}. Rename one.") from None
     except RecursionError:
         raise DialogymError(f"{source}, line {first_line}: it nests past the limit of {MOST_NESTING} levels.") from None
     except ValueError as error:
         line = first_line + min(getattr(error, "lineno", 1) - 1, text.rstrip().count("\n"))
         raise DialogymError(f"{source}, line {line}: not valid JSON ({getattr(error, 'msg', error)}).") from None
     return value
-
-
-def read_parquet(source: Source, settings: CorpusSettings) -> Iterator[Conversation]:
-    return conversations(source, arrow_records(source, "parquet"), settings)
 
 
 def arrow_records(source: Source, kind: str) -> Iterator[Record]:

@@ -15,6 +15,7 @@ from dialogym.corpus.formats.fields import (
     field_name,
     given_columns,
     layout_of,
+    require_distinct,
     unknown_fields,
 )
 from dialogym.corpus.formats.records import Record, conversations
@@ -38,6 +39,7 @@ _TIME = regex.compile(
     regex.IGNORECASE,
 )
 _NAME = regex.compile(r"\p{Han}{1,3}|[<@]?(?:[^\W\p{Han}]|[-|^#]){1,24}[>:]?|\p{Lu}[\w.']*( [\p{Lu}\d][\w']*){1,2}:?")
+_LABEL = regex.compile(r"[\p{L}_-]{1,24}( [\p{L}_-]{1,24})?")
 _ONE_WORD_QUERIES = frozenset("hi hello hey bye goodbye thanks yes no ok okay why what help 你好 谢谢 再见".split())
 _QUADRUPLE = ("query", "response", "retrieved_query", "retrieved_response")
 
@@ -65,7 +67,7 @@ def read_table(source: Source, settings: CorpusSettings, kind: str) -> Iterator[
     if len(columns) > 1 and all(column.isdecimal() and len(column) < 5 for column in columns):
         names = [str(n + 1) for n in range(max(map(int, columns)))]
         header = Header(0, given or (_separator(source) if kind == "csv" else "\t"), names)
-    elif found := find_header(source, lay_out, kind, given):
+    elif found := find_header(source, lay_out, kind, given, _BY_NUMBER):
         header = found
     elif kind == "csv" or columns:
         if not (first := source.first_lines(1)):
@@ -94,9 +96,9 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def find_header(
-    source: Source, lay_out: Callable[[list[str]], Layout | None], kind: str, delimiter: str = ""
+    source: Source, lay_out: Callable[[list[str]], Layout | None], kind: str, delimiter: str, advice: str
 ) -> Header | None:
-    """The first line whose names have a layout."""
+    """The first line whose names have a layout. `advice` says what to do with a file that has no header."""
     separators = [delimiter] if delimiter else list(_SEPARATORS)
     lines, found = [line for _, line in islice(source.lines(), _TITLE_LINES)], []
     for number, line in enumerate(lines, 1):
@@ -110,13 +112,15 @@ def find_header(
     if not found:
         return None
     _, header, layout = min(found, key=lambda item: item[0])
-    if twice := [name for name in layout.fields if header.names.count(name) > 1]:
-        raise DialogymError(f"{source}, line {header.line}: two columns are called {twice[0]}. Rename one.")
     above = [[cell for cell in _cells(line, header.separator) if cell.strip()] for line in lines[: header.line - 1]]
-    if sum(len(cells) == len(header.names) > 1 for cells in above) > 2:
+    width = len([*filter(None, header.names)])
+    # One known word may well be a text, so any row above it leaves a doubt.
+    if sum(len(cells) == width or len(cells) > width == 1 for cells in above) > 2 * (len(layout.fields) > 1):
         raise DialogymError(
-            f"{source}, line {header.line}: this looks like a header, and the lines above it like rows. {_BY_NUMBER}"
+            f"{source}, line {header.line}: this looks like a header, and the lines above it like rows. "
+            f"If they are a title, remove them. {advice}"
         )
+    require_distinct(f"{source}, line {header.line}", header.names)
     source.passed_over["lines above the header"] = header.line - 1
     return header
 
@@ -127,7 +131,8 @@ def table_records(source: Source, header: Header, kind: str) -> Iterator[Record]
     is_empathetic = {"conv_id", "utterance_idx", "utterance"} <= set(names) and header.separator == ","
     is_raw = is_empathetic or (header.separator == "\t" and kind != "csv")
     rows = raw_rows(lines, header.separator, len(names)) if is_raw else _quoted_rows(source, lines, header.separator)
-    needed = names.index("utterance") + 1 if is_empathetic else 2 if len(names) > 1 else 1
+    needed = max(place for place, name in enumerate(names, 1) if name)
+    needed = names.index("utterance") + 1 if is_empathetic else needed
     for number, cells in rows:
         if "".join(cells[len(names) :]).strip() and header.line and not is_empathetic:
             raise DialogymError(
@@ -135,7 +140,10 @@ def table_records(source: Source, header: Header, kind: str) -> Iterator[Record]
                 f"{_SEPARATORS.get(header.separator, header.separator)} in quotes."
             )
         if len(cells) < needed:
-            raise DialogymError(f"{source}, line {number}: it has {len(cells)} of the header's {len(names)} cells.")
+            raise DialogymError(
+                f"{source}, line {number}: it has {len(cells)} of the header's {len(names)} cells, and any could be "
+                "the one that is missing. Write each cell, even an empty one."
+            )
         if header.line and field_name(cells[0]) == names[0] and [*map(field_name, cells)] == names:
             source.passed_over["repeated headers"] += 1
         else:
@@ -168,43 +176,60 @@ def _without_header(source: Source, settings: CorpusSettings, separator: str, ki
 
 def _require_only_turns(source: Source, rows: list[list[str]]) -> None:
     """Refuses a header that is not known, and a column of times, speakers, ids or labels."""
-    _require_no_log(source, rows)
-    columns = list(zip(*rows[1:_TITLE_LINES], strict=False))
-    pattern = _ID if len(columns) > len(_QUADRUPLE) else _NUMBER
-    suspects = columns if len(columns) > 2 else columns[:1]
-    numbered = [place for place, cells in enumerate(suspects, 1) if all(map(pattern.fullmatch, cells))]
-    named = [cell for cell in (rows[0] if rows and len(rows[0]) > 1 else ()) if field_name(cell) in KNOWN_NAMES]
-    if numbered or named:
-        cause = f"column {numbered[0]} has only numbers or ids" if numbered else f"its first line has {named[0]!r}"
-        raise DialogymError(
-            f"{source} has no known header, and {cause}. Give --query-column and --response-column, as names or as "
-            "numbers from 1. If every cell is a turn, give --format tsv."
-        )
+    columns = dict(enumerate(zip(*rows, strict=False), 1))
+    if len(columns) < 2:
+        return
+    suspects = {n: cells[len(cells) > 1 :] for n, cells in columns.items() if n == 1 or len(columns) > 2}
+    number = _ID if len(columns) > len(_QUADRUPLE) else _NUMBER
+    has_sentences = not all(_is_name(cell) for cells in rows for cell in cells)
+    is_table = len(columns) > 2 and len({*map(len, rows)}) == 1 and has_sentences
+    last = columns[len(columns)]
+    labels = [len(columns)] * (is_table and 4 * len(set(last)) <= len(last) and all(map(_LABEL.fullmatch, last)))
+    flags = "--speaker-column and --turns-column"
+    if times := [n for n, cells in suspects.items() if all(map(_TIME.fullmatch, cells))]:
+        cause, speaker, text = f"column {times[0]} has times", 1 + (times[0] == 1), len(columns)
+        flags = f"--speaker-column {speaker} --turns-column {text - (times[-1] == text)}"
+    elif numbers := [n for n, cells in suspects.items() if len(rows) > 1 and all(map(number.fullmatch, cells))]:
+        cause = f"column {numbers[0]} has only numbers or ids"
+    elif names := [n for n in suspects if _are_names(columns[n], is_table)] + labels:
+        cause = f"column {names[0]} seems to have names or labels"
+        flags = f"--speaker-column {names[0]} --turns-column {len(columns)}" if names[0] < len(columns) else flags
+    elif any(field_name(cell) in KNOWN_NAMES for cell in rows[0]) or (all(map(_is_title, rows[0])) and has_sentences):
+        cause = f"its first line could be one: {', '.join(rows[0]):.100}"
+    else:
+        return
+    raise DialogymError(
+        f"{source} has no known header, and {cause}. If each row is a pair, give --query-column and "
+        f"--response-column, as names or as numbers from 1. If each is one message, give {flags}. If every cell is a "
+        "turn, give --format tsv."
+    )
 
 
-def _require_no_log(source: Source, rows: list[list[str]]) -> None:
-    """A log has a message in each row, after its time or its speaker."""
-    columns = list(zip(*rows, strict=False))
-    suspects = list(enumerate(columns[:-1] if len(columns) < 3 else columns, 1))
-    times = [place for place, cells in suspects if all(map(_TIME.fullmatch, cells[len(cells) > 1 :]))]
-    is_narrow = len(columns) in (2, 3) and len({*map(len, rows)}) == 1
-    names = [place for place, cells in enumerate(columns[:-1], 1) if is_narrow and _are_names(cells)]
-    if times or names:
-        cause = f"column {times[0]} has times" if times else f"column {names[0]} seems to have speakers' names"
-        speaker = 1 + (times[0] == 1) if times else names[0]
-        text = len(columns) - (times[-1:] == [len(columns)])
-        raise DialogymError(
-            f"{source} has no known header, and {cause}. If each row is one message, give the numbers of the "
-            f"columns with its speaker and its text, as in --speaker-column {speaker} --turns-column {text}. If each "
-            "is a pair, give --query-column and --response-column. If every cell is a turn, give --format tsv."
-        )
+def _is_name(cell: str) -> bool:
+    return bool(_NAME.fullmatch(cell)) and cell.lower() not in _ONE_WORD_QUERIES
 
 
-def _are_names(cells: Sequence[str]) -> bool:
-    """Whether a few name-like words keep coming back."""
+def _is_title(cell: str) -> bool:
+    """Such as `Frage`, `Agent Says` or `user input`."""
+    return _is_name(cell) or bool(cell.replace(" ", "", 1).isalpha() and KNOWN_NAMES & {*cell.lower().split()})
+
+
+def _are_names(cells: Sequence[str], is_table: bool) -> bool:
+    """Whether a few name-like words keep coming back. In a table of sentences, it is enough that none is a sentence."""
     names = set(cells)
-    is_few = 1 < len(names) < len(cells) and len(names) <= max(4, len(cells) / 2)
-    return is_few and all(_NAME.fullmatch(name) and name.lower() not in _ONE_WORD_QUERIES for name in names)
+    is_few = len(names) < len(cells) and len(names) <= max(4, len(cells) / 2)
+    return (is_table or (is_few and len(names) > 1)) and all(map(_is_name, names))
+
+
+def looks_like_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
+    """Whether every line has tabs, or one is a header with one of `columns` that fits the lines below it."""
+    for separator in _SEPARATORS:
+        rows = [_cells(line, separator) for line in lines]
+        for number, cells in enumerate(rows):
+            fits = len(cells) > 1 and number + 1 < len(rows) and len(rows[number + 1]) == len(cells)
+            if (fits or number == 0) and {*map(field_name, cells)} & {*columns} and not {*"?!"} & {*"".join(cells)}:
+                return True
+    return len(lines) > 1 and all("\t" in line.strip() for line in lines)
 
 
 def _quoted_rows(source: Source, lines: Iterator[tuple[int, str]], separator: str) -> Rows:
