@@ -6,7 +6,7 @@ import os
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -16,8 +16,7 @@ import chitchat_dataset
 
 from dialogym.corpus.conversation import Conversation, split_of
 from dialogym.corpus.formats import structured, tables, texts
-from dialogym.corpus.formats.fields import CONVERT, SCORES, Layout, field_name, first_of
-from dialogym.corpus.formats.messages import row_of
+from dialogym.corpus.formats.fields import CONVERT, SCORES, Layout
 from dialogym.corpus.formats.records import Record, conversations
 from dialogym.corpus.formats.source import Source, StandardInput
 from dialogym.errors import DialogymError
@@ -55,7 +54,6 @@ _NOT_CORPUS = re.compile(
     re.IGNORECASE,
 )
 _NUMBERS = (*SCORES, "reward_before", "reward_after")
-_DECIMAL_COMMA, _THOUSANDS = re.compile(r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*"), re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 _JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*("[^"]*"\s*:|$)|(?<=\[)\s*$)')
 
 
@@ -276,7 +274,7 @@ def read_rows(
     loses its decimal comma. With `as_texts`, such a file has a text on each line, and cells stay as they are written.
     """
     if not isinstance(source, str | os.PathLike):
-        yield from ((f"The list, {place}", row) for place, row in _rows_in_memory(source, columns))
+        yield from ((f"The list, {place}", row) for place, row in structured.rows_in_memory(source, columns))
         return
     path = Path(source).expanduser()
     if source != "-" and not os.path.exists(path):
@@ -294,7 +292,7 @@ def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Itera
 
     kind = None if file.name.suffix.lower() == ".txt" else _format_by_name(file)
     if kind == "json":
-        return _rows_in_memory(structured.json_value(file), columns, file)
+        return structured.rows_in_memory(structured.json_value(file), columns, file)
     if kind in ("parquet", "arrow"):
         return structured.arrow_records(file, kind)
     if kind is None and as_texts:
@@ -305,16 +303,7 @@ def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Itera
     advice += ", or save one text on each line of a .txt file." if as_texts else "."
     if not (header := tables.find_header(file, lay_out, kind, "", f"If not: {advice}")):
         raise DialogymError(f"{file}, line 1: expected a header, and found {first[0].strip()!r:.100}. {advice}")
-    records = tables.table_records(file, header, kind)
-    if as_texts or header.separator == ",":
-        return records
-    return ((at, {name: _pointed(name, row[name], header.separator) for name in row}) for at, row in records)
-
-
-def _pointed(name: str, cell: str, separator: str) -> str:
-    """A spreadsheet splits cells by semicolons where it writes decimal commas. Elsewhere, 1,234 could be either."""
-    is_decimal = _DECIMAL_COMMA.fullmatch(cell) and (separator == ";" or not _THOUSANDS.fullmatch(cell))
-    return cell.replace(",", ".") if is_decimal and field_name(name) in _NUMBERS else cell
+    return tables.table_records(file, header, kind, () if as_texts else _NUMBERS)
 
 
 def _texts(file: Source, columns: Sequence[str]) -> Iterator[Record]:
@@ -328,17 +317,3 @@ def _texts(file: Source, columns: Sequence[str]) -> Iterator[Record]:
             f'that has "{columns[0]}".'
         )
     return chain(first, lines)
-
-
-def _rows_in_memory(rows: Any, columns: Sequence[str], name: object = "The list") -> Iterator[Record]:
-    if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame gives its columns' names, not its rows
-        rows = rows.to_dict("records")
-    if isinstance(rows, Mapping):
-        is_row = bool(first_of(columns, row_of(rows)))
-        rows = structured.rows_of_table(dict(rows), is_row)
-        if isinstance(rows, dict) and (is_row or len(rows) == 1):
-            rows = [rows] if is_row else next(iter(rows.values()))
-    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
-        found = f"the keys {', '.join(map(repr, rows))}" if isinstance(rows, Mapping) else repr(rows)
-        raise DialogymError(f"{name}: expected a list of rows, and found {found:.100}. Give one list, or one split.")
-    return structured.numbered(rows)

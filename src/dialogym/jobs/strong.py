@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from dialogym.corpus.prompts import read_rows
+from dialogym.corpus.readers import read_rows
 from dialogym.critics.choices import SCORES, rated
 from dialogym.critics.strong import StrongCritic
 from dialogym.critics.strong_training import contests, fit_strong_critic

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dialogym.corpus.conversation import Conversation, split_named
@@ -31,7 +31,7 @@ def json_value(source: Source) -> Any:
     return [] if not text or text.isspace() else _parsed(text, source, 1)
 
 
-def numbered(items: Any, of: str = "") -> Iterator[Record]:
+def _numbered(items: Any, of: str = "") -> Iterator[Record]:
     return ((f"item {number}{of}", item) for number, item in enumerate(items, 1))
 
 
@@ -39,9 +39,9 @@ def read_json(source: Source, settings: CorpusSettings) -> Iterator[Conversation
     value = json_value(source)
     if isinstance(value, dict):
         layout = _layout(value, settings)
-        value = rows_of_table(value, bool(layout and layout.kind != "turns"))
+        value = _rows_of_table(value, bool(layout and layout.kind != "turns"))
     groups = _groups(value, settings)
-    for key, records in groups or [("", numbered([value]))]:
+    for key, records in groups or [("", _numbered([value]))]:
         for conversation in conversations(source, records, settings):
             split, is_log = conversation.split or split_named(key), conversation.is_log or not groups
             yield conversation._replace(split=split, is_log=is_log)
@@ -75,20 +75,34 @@ def _groups(value: Any, settings: CorpusSettings) -> list[tuple[str, Iterator[Re
 
     if isinstance(value, list):
         is_table = not value or holds_records(value) or all(map(is_bare_message, value))
-        return [("", numbered(value))] if is_table else []
+        return [("", _numbered(value))] if is_table else []
     if not isinstance(value, dict) or tree_in(row := row_of(value)):
         return []
     layout = _layout(value, settings)
     if layout and isinstance(turns := row[layout.fields[0]], list) and any(map(is_bare_message, turns[:_FIRST_ITEMS])):
         return []
-    if lists := [(key, numbered(items, f" of {key!r}")) for key, items in value.items() if holds_records(items)]:
+    if lists := [(key, _numbered(items, f" of {key!r}")) for key, items in value.items() if holds_records(items)]:
         return lists
     if value and not layout and all(isinstance(item, list | dict) for item in value.values()):
         return [("", ((f"item {key!r}", item) for key, item in value.items()))]
     return []
 
 
-def rows_of_table(table: dict[str, Any], has_known_columns: bool) -> Any:
+def rows_in_memory(rows: Any, columns: Sequence[str], name: object = "The list") -> Iterator[Record]:
+    if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame gives its columns' names, not its rows
+        rows = rows.to_dict("records")
+    if isinstance(rows, Mapping):
+        is_row = bool(first_of(columns, row_of(rows)))
+        rows = _rows_of_table(dict(rows), is_row)
+        if isinstance(rows, dict) and (is_row or len(rows) == 1):
+            rows = [rows] if is_row else next(iter(rows.values()))
+    if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
+        found = f"the keys {', '.join(map(repr, rows))}" if isinstance(rows, Mapping) else repr(rows)
+        raise DialogymError(f"{name}: expected a list of rows, and found {found:.100}. Give one list, or one split.")
+    return _numbered(rows)
+
+
+def _rows_of_table(table: dict[str, Any], has_known_columns: bool) -> Any:
     """Where it is a table by columns, as pandas and Hugging Face write them. Anything else stays as it is."""
     names, rows = table.get("columns"), table.get("data")
     if isinstance(names, list) and isinstance(rows, list) and all(isinstance(row, list) for row in rows):

@@ -32,6 +32,9 @@ _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _BY_NUMBER = "Without a header, give the columns' numbers: --query-column 1 --response-column 2."
 _SAMPLE_ROWS = 200  # how many rows tell whether a column has names
 _NUMBER, _ID = regex.compile(r"-?\d+([.,]\d+)?"), regex.compile(r"[A-Za-z]?\d+")
+# A spreadsheet splits cells by semicolons where it writes decimal commas. Among tabs, 1,234 could be a thousand.
+_DECIMAL = r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*"
+_DECIMALS = {";": regex.compile(_DECIMAL), "\t": regex.compile(rf"(?!\s*-?[1-9]\d{{0,2}},\d{{3}}\s*$){_DECIMAL}")}
 _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _TIME = regex.compile(
     rf"(?=.*(\d[-/.]\d\d?[-/.]\d|\d:\d\d|({_MONTH})\D{{0,9}}\d))"
@@ -125,7 +128,8 @@ def find_header(
     return header
 
 
-def table_records(source: Source, header: Header, kind: str) -> Iterator[Record]:
+def table_records(source: Source, header: Header, kind: str, numbers: Sequence[str] = ()) -> Iterator[Record]:
+    """In the columns `numbers`, a decimal comma becomes a point."""
     lines, names = islice(source.lines(), header.line, None), header.names
     # EmpatheticDialogues quotes nothing, and its held-out files have a column that their header lacks.
     is_empathetic = {"conv_id", "utterance_idx", "utterance"} <= set(names) and header.separator == ","
@@ -144,6 +148,9 @@ def table_records(source: Source, header: Header, kind: str) -> Iterator[Record]
                 f"{source}, line {number}: it has {len(cells)} of the header's {len(names)} cells, and any could be "
                 "the one that is missing. Write each cell, even an empty one."
             )
+        if numbers and (decimal := _DECIMALS.get(header.separator)):
+            for place, (name, cell) in enumerate(zip(names, cells, strict=False)):
+                cells[place] = cell.replace(",", ".") if name in numbers and decimal.fullmatch(cell) else cell
         if header.line and field_name(cells[0]) == names[0] and [*map(field_name, cells)] == names:
             source.passed_over["repeated headers"] += 1
         else:
