@@ -142,7 +142,7 @@ def advantages(baseline: Baseline, name: str, groups: Groups) -> Tensor:
         values = torch.as_tensor(baseline(groups), dtype=rewards.dtype, device=rewards.device).detach()
     except DialogymError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise DialogymError(f"The baseline {name} raised {describe_failure(error)}.") from error
     if values.shape not in ((), (len(rewards),), (len(rewards), 1), rewards.shape) or not values.isfinite().all():
         raise DialogymError(

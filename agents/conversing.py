@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dialogym import processes
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.envs.talks import Talks
+from dialogym.errors import DialogymError
 from dialogym.models.turns import Trainable, Turn
 
 
@@ -25,6 +27,13 @@ class Played:
     @property
     def totals(self) -> np.ndarray:
         return np.array([sum(rewards) if rewards else np.nan for rewards in self.rewards])
+
+
+def check_partner(errors: Sequence[str]) -> None:
+    """Raise if the partner failed in most episodes. `errors` has how it failed in each of this process's."""
+    errors = [error for own in processes.gathered(errors) for error in own]
+    if len(failed := [*filter(None, errors)]) > len(errors) / 2:
+        raise DialogymError(f"The partner failed in {len(failed)} of {len(errors)} episodes: {failed[0].rstrip('.')}.")
 
 
 def play(policy: Trainable, talks: Talks, prompts: Sequence[Dialogue], seeds: Sequence[int]) -> Played:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents.conversing import Played, play
+from dialogym.agents.conversing import Played, check_partner, play
 from dialogym.agents.objectives import ValueHead, advantages_of, others_lead, policy_loss, value_loss
 from dialogym.agents.rollouts import Rollouts
 from dialogym.agents.settings import LearnerSettings
@@ -53,17 +53,32 @@ class Learner:
         seeds = processes.share(self._rng.integers(2**31, size=len(drawn)).tolist())
         with record_function("step/play"):
             self.played = play(self.policy, self._talks, [self._prompts[row] for row in processes.share(drawn)], seeds)
+        check_partner([talk.error for talk in self._talks.slots])
         with record_function("step/reference"):
             rollouts, values = self.rollouts(self.played)
         advantages, targets = advantages_of(
             settings.algorithm, rollouts, values, settings.anchor, settings.gae_lambda, processes.pooled
         )
+        is_idle = self._is_idle(rollouts)
         for epoch in range(settings.epochs):
             with record_function("step/gradient"):
-                self.backward(self.played, rollouts, advantages, targets, is_first=not epoch)
+                if not is_idle:
+                    self.backward(self.played, rollouts, advantages, targets, is_first=not epoch)
             with record_function("step/update"):
                 norm = self._update()
         return self._figures(rollouts) | {"gradient_norm": norm}
+
+    def _is_idle(self, rollouts: Rollouts) -> bool:
+        """Whether the policy still is its anchor, and the rewards prefer no episode to another.
+
+        The true gradient is then 0. What would be computed is rounding in the KL, which Adam scales up to a full step.
+        """
+        if self._settings.continue_from or any(state["exp_avg_sq"].any() for state in self._optimizer.state.values()):
+            return False
+        if self._settings.algorithm == "ppo":  # it compares the whole batch, and not a prompt's samples
+            return len(processes.pooled(rollouts.rewards[rollouts.scored].sum(1)).unique()) < 2
+        groups = rollouts.rewards.masked_fill(~rollouts.scored[:, None], math.nan).unflatten(0, (-1, rollouts.samples))
+        return not any(processes.gathered(bool(others_lead(groups).any())))
 
     @torch.no_grad()
     def rollouts(self, played: Played) -> tuple[Rollouts, Tensor | None]:

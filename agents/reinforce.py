@@ -175,12 +175,14 @@ class Reinforce:
             by_token = recorded.terms(self._generator_anchor) if recorded else self._response_terms()
         masking, responding = (PolicyTerms(*(term.sum(1) for term in terms)) for terms in (by_word, by_token))
         written = torch.cat([real, with_end(core.response) != PAD], 1)
+        masker_anchor = settings.masker_anchor * self._is_pulled(self.masker, self._masker_anchor)
+        generator_anchor = settings.generator_anchor * self._is_pulled(self.generator, self._generator_anchor)
         if settings.algorithm == "reinforce":
-            loss = reinforce_loss(masking, self._advantages, settings.masker_anchor)
-            loss = loss + reinforce_loss(responding, self._advantages, settings.generator_anchor)
+            loss = reinforce_loss(masking, self._advantages, masker_anchor)
+            loss = loss + reinforce_loss(responding, self._advantages, generator_anchor)
         else:
             loss = self._clipped_loss(torch.cat([by_word.log_probability, by_token.log_probability], 1), written)
-            loss = loss + (settings.masker_anchor * masking.kl + settings.generator_anchor * responding.kl).mean()
+            loss = loss + (masker_anchor * masking.kl + generator_anchor * responding.kl).mean()
         if self._masker_loss and settings.masker_rate:
             loss = loss + self._masker_loss(self.masker)
         words = core.words.sum().clamp(min=1)
@@ -192,6 +194,10 @@ class Reinforce:
             "length": core.written.float().mean(),
             "keep_share": core.keep.sum() / words,
         }
+
+    def _is_pulled(self, agent: nn.Module, anchor: nn.Module) -> bool:
+        """At its anchor, the KL's gradient is only rounding. With no advantage beside it, Adam would magnify that."""
+        return bool(self._advantages.any()) or not all(map(torch.equal, agent.parameters(), anchor.parameters()))
 
     def _clipped_loss(self, log_probabilities: Tensor, written: Tensor) -> Tensor:
         """The mask is an episode's first turn, and the response its second. The anchors are exact, and stay outside."""

@@ -14,7 +14,7 @@ from dialogym.envs.text_task import TextTask
 from dialogym.envs.vector import DialogueVectorEnv
 from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
-from dialogym.rewards.mix import Mix, RewardSpec, try_reward
+from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, try_reward
 from dialogym.runs.resources import Resources
 
 
@@ -44,7 +44,7 @@ class ChatTask(TextTask):
         slots: int,
         prompts: Any = None,
         system_prompt: str = "",
-        reward: RewardSpec = "match",
+        reward: RewardSpec | None = None,
         turn_reward: RewardSpec | None = None,
         turns: int = 1,
         partner: Any = None,
@@ -64,6 +64,8 @@ class ChatTask(TextTask):
             starts = read_prompts(prompts, system_prompt)
             resources = shared_resources(run, device=str(device)) if run or str(device) != "cpu" else None
         partner = str(run) if partner is None and run and turns != 1 else partner
+        if reward is None:
+            reward = "match" if turn_reward is None else NO_TERMS
         talks = Talks(
             Mix(reward, resources),
             None if turn_reward is None else Mix(turn_reward, resources),
@@ -94,11 +96,11 @@ class ChatEnv(DialogueEnv):
     Any text: the partner's last turn. `info["messages"]` has the whole dialogue so far.
 
     ## Rewards
-    `turn_reward` after each of the agent's turns, and `reward` at the end.
+    `turn_reward` after each of the agent's turns, and `reward` at the end. With neither, `reward` is `match`.
 
     ## Episode End
     It terminates with the agent's last turn, or when either side ends a turn with `<end>`. It is truncated when the
-    partner fails or answers nothing.
+    partner fails or answers nothing, and is then unscored.
 
     ## Arguments
     `prompts`, `system_prompt`, `reward`, `turn_reward`, `turns`, `partner`, `run`, `split`, `device`, `render_mode`:

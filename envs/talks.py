@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -16,7 +16,7 @@ from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
-from dialogym.rewards.mix import Mix
+from dialogym.rewards.mix import Mix, Term
 from dialogym.rewards.texts import dialogue_episodes
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources
@@ -145,10 +145,14 @@ class Talks:
         return self.settle(talks)
 
     @property
+    def named_terms(self) -> list[Term]:
+        by_turn = self.turn_reward.terms if self.turn_reward else []
+        return self.reward.terms + [replace(term, name=f"turn_{term.name}") for term in by_turn]
+
+    @property
     def terms(self) -> dict[str, np.ndarray]:
         """Each term before its weight, summed over the episode: [all slots]. Those of `turn_reward` begin `turn_`."""
-        names = [term.name for term in self.reward.terms]
-        names += [f"turn_{term.name}" for term in self.turn_reward.terms] if self.turn_reward else []
+        names = [term.name for term in self.named_terms]
         return {name: np.array([talk.terms.get(name, np.nan) for talk in self.slots]) for name in names}
 
     def figures(self) -> dict[str, np.ndarray]:

@@ -69,6 +69,12 @@ class Training:
     def figures(self) -> dict[str, float]:
         return {name: sum(values) / len(values) for name, values in (self._logged or {}).items()}
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"logged": self._logged}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._logged = state["logged"]
+
     def during(self, step: int, steps: int, work: Callable[[], dict[str, float]]) -> dict[str, float]:
         """A step's figures, with those that rewards logged. Every check sees step 0, so that they compare."""
         self.begin(step, steps)

@@ -14,16 +14,21 @@ from dialogym.arguments import NOT_STORED, parse_call
 from dialogym.awaiting import awaited
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
 from dialogym.errors import DialogymError
+from dialogym.models.state import undone
 from dialogym.plugins import describe_failure, name_of, spec_of
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import Episodes, MissingField, Reward, Training
 from dialogym.rewards.opening import ModelReward
 from dialogym.rewards.registry import BUILT_IN, build_reward, load_reward, own_settings
 from dialogym.rewards.texts import dialogue_episodes
+from dialogym.rewards.watch import Watch
 from dialogym.runs.resources import Resources
 
 RewardSpec = str | Callable[..., Any] | Mapping[Any, float] | Sequence[Any]
 """`"name"`, `"name=weight"`, a callable, a `(reward, weight)` pair, a list of these, or a dict of weights."""
+NO_TERMS: RewardSpec = []
+"""A reward of 0, for the end of an episode that is paid by turn alone. Any other empty list is a mistake."""
+_LARGEST = 1e100  # the squares of far larger rewards, which every standard error needs, overflow
 _TRIAL_PROMPTS = 4
 _SAMPLED = 2000  # texts, and characters of each
 _STAND_IN = "That sounds good. Can you tell me more?"
@@ -121,7 +126,7 @@ class Mix:
     def __init__(self, spec: RewardSpec, resources: Resources | None = None) -> None:
         """Built-in rewards take their models from `resources`, by default the starter weights."""
         self.terms = []
-        for term in parse_terms(spec):
+        for term in [] if spec is NO_TERMS else parse_terms(spec):
             if term.reward is None:
                 resources = resources or Resources.open()
                 term = replace(term, reward=build_reward(term.source + term.arguments, resources))
@@ -134,18 +139,38 @@ class Mix:
         self.columns: list[str] = []
         """Those of all the prompts, so that a reward finds each in `extras` whichever prompts its batch has."""
         self.training = Training()
+        self.watch: Watch | None = None
+        """Set by a training run, which must stop when a reward no longer answers."""
 
     def __call__(self, episodes: Episodes) -> Tensor:
         return self.score(episodes).total
 
-    @torch.no_grad()
     def score(self, episodes: Episodes, device: torch.device | str = "cpu") -> Scores:
+        if not self.terms:
+            return Scores(torch.zeros(len(episodes), dtype=torch.float64, device=device), {})
+        scores = self._score(episodes, device)
+        if self.watch:
+            silent = (term.name for term in self.terms if term.weight and scores.terms[term.name].isnan().any())
+            self.watch.see(episodes, scores.total, self._score_again, " and ".join(silent))
+        return scores
+
+    def _score_again(self, episodes: Episodes) -> Tensor:
+        with undone([*self.stateful().values(), self.training]):
+            return self._score(episodes, "cpu").total
+
+    @torch.no_grad()
+    def _score(self, episodes: Episodes, device: torch.device | str) -> Scores:
         terms = {}
         episodes.expect_columns(self.columns)
         episodes.training = self.training
         for term in self.terms:
             episodes.fields_read.clear()
             terms[term.name] = _checked(term, episodes).to(device)
+            if (largest := float(terms[term.name].nan_to_num().abs().sum()) * max(abs(term.weight), 1)) > _LARGEST:
+                raise DialogymError(
+                    f"The reward {term.source} gives numbers near {largest / len(episodes):.0e}, which are too large "
+                    "to compute with. Scale the reward down, or take its logarithm."
+                )
             self.fields_read[term.name] |= episodes.fields_read
         return Scores(self.weigh(terms), terms)
 
@@ -154,10 +179,13 @@ class Mix:
         return {f"{kind}/{term.name}": term.reward for term in self.terms if term.source not in BUILT_IN}
 
     def weigh(self, terms: Mapping[str, Tensor]) -> Tensor:
-        parts = [
-            term.weight * (terms[term.name] if term.weight else terms[term.name].nan_to_num()) for term in self.terms
-        ]
-        return torch.stack(parts).sum(0)
+        """A term that `may_abstain`, as TRL's functions do, leaves an episode unscored only if no other scores it."""
+        parts = []
+        for term in self.terms:
+            is_needed = term.weight and not getattr(term.reward, "may_abstain", False)
+            parts.append(term.weight * (terms[term.name] if is_needed else terms[term.name].nan_to_num()))
+        total, silent = torch.stack(parts).sum(0), [terms[term.name].isnan() for term in self.terms if term.weight]
+        return total.masked_fill(torch.stack(silent).all(0), math.nan) if silent else total
 
     def note_unknown_words(self, texts: Sequence[str], name: str, progress: Progress) -> None:
         """Warn if a built-in's models know too few of the texts' words. A long list is sampled evenly."""
@@ -205,6 +233,11 @@ def try_reward(mix: Mix, prompts: Sequence[Dialogue], progress: Progress = SILEN
         else:
             advice = "" if isinstance(error, KeyError) else " Only the cascade's episodes have that."
         raise MissingField(error.field, f"{error}{advice}") from error
+    except DialogymError as error:
+        # A reward that looks replies up cannot know this one. If it fails on real ones too, that is reported then.
+        cause = error.__cause__
+        if isinstance(cause, DialogymError) or not (isinstance(cause, LookupError) or _STAND_IN in str(cause)):
+            raise
     mix.note_unknown_words([turn for prompt in prompts for turn in turns_of(prompt)], "the prompts", progress)
 
 
@@ -223,7 +256,7 @@ def _checked(term: Term, episodes: Episodes) -> Tensor:
         raise type(error)(error.field, f"The reward {term.source} cannot be computed: {error}.") from error
     except DialogymError as error:
         raise DialogymError(f"The reward {term.source} failed: {error}") from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise DialogymError(f"The reward {term.source} raised {describe_failure(error)}.") from error
 
     wanted = f"It must return a finite number, or else None, for each of the {len(episodes)} episodes."

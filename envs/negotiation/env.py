@@ -85,7 +85,7 @@ class NegotiationEnv(DialogueEnv):
 
     ## Episode End
     It terminates with the choice, or when each side has had `turns` turns. It is truncated when the partner fails or
-    answers nothing.
+    answers nothing, and is then unscored.
 
     ## Arguments
     `scenarios`, `system_prompt`, `reward`, `turn_reward`, `turns`, `partner`, `first`, `device`, `render_mode`:

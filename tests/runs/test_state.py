@@ -113,7 +113,8 @@ def test_a_reward_that_raises_loses_no_step_and_leaks_no_key(train, tmp_path, mo
     with pytest.raises(dialogym.DialogymError, match=r"down.* at step 3, .* up to step 2\. .* --resume --out"):
         train("broken", checkpoint_seconds=600)
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
-    assert [file.parent.name for file in files if file.match("broken/checkpoints/*/*/checkpoint.json")] == ["2"]
+    stored = [file.parent for file in files if file.match("broken/checkpoints/*/*/checkpoint.json")]
+    assert [step.name for step in stored if not step.parent.name.startswith("rewards-before")] == ["2"]
     assert not any(KEY.encode() in file.read_bytes() for file in files)
     monkeypatch.setattr(Counting, "failing", None)
     assert train("broken", resume=True) | {"run": ""} == whole | {"run": ""}

@@ -1,8 +1,10 @@
 """`dialogym.learn`: train a chat model on prompts and a reward, and give the verdict on held-out prompts."""
 
+import json
 import math
 import os
 import shutil
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
@@ -16,7 +18,6 @@ from dialogym.jobs.launch import Launch, launch
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.jobs.learn_setup import Setup
 from dialogym.models.devices import pick_device, seed_stage
-from dialogym.models.state import state_of
 from dialogym.models.turns import Trainable
 from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
@@ -26,13 +27,14 @@ from dialogym.reports.report import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import Resources, check_judge
-from dialogym.runs.rewarded import RewardedState
+from dialogym.runs.rewarded import RewardedState, StartingRewards
 from dialogym.stages.held_out import Row, judge_measured, play_held_out, replies_of, sample_of, shown
 from dialogym.verdict.opinion import add_opinion
-from dialogym.verdict.verdict import LIVE_ERRORS, judge
+from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_SAMPLES = 8
+_MOST_UNANSWERED = 0.75
 
 
 def learn(
@@ -46,6 +48,7 @@ def learn(
     """Do what the `learn` command does, and return `report.json` with the run's folder under `"run"`.
 
     `prompts` and `test_prompts` may be lists, `partner` any policy, and `turn_reward` anything that `reward` may be.
+    `template` may be a dict of the chat template's keywords.
     The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
     """
     options |= {"model": _model_name(model), "prompts": prompts, "reward": reward}
@@ -103,6 +106,10 @@ def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
     given = {name: options.pop(name) for name in names if not isinstance(options.get(name), str | os.PathLike | None)}
     if "partner" in given:
         options["partner"] = spec_of(given["partner"])
+    if isinstance(options.get("template"), Mapping):
+        options["template"] = [
+            f"{name}={json.dumps(value, default=str)}" for name, value in options["template"].items()
+        ]
     if options.get("turn_reward"):
         given["turn_reward"] = parse_terms(options["turn_reward"])
         options["turn_reward"] = [term.spec for term in given["turn_reward"]]
@@ -130,7 +137,7 @@ def _settings(start: Launch) -> LearnSettings:
 
 
 def _fill(path: Path, setup: Setup) -> None:
-    write_manifest(path / "learn.json", "learn", FORMAT_VERSION)
+    write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **setup.pinned)
     if setup.settings.continue_from:
         shutil.copytree(
             _open(setup.settings.continue_from).part("trained"), path / START, copy_function=shutil.copyfile
@@ -140,13 +147,12 @@ def _fill(path: Path, setup: Setup) -> None:
 
 def _train(setup: Setup, log: Progress) -> None:
     folder, settings, policy = setup.folder, setup.settings, setup.policy(log)
-    # What this measuring did to a reward's state is kept only by a checkpoint.
-    is_state_lost = any(map(state_of, setup.talks.stateful().values())) and not folder.has("checkpoints")
-    if by_first(lambda: is_state_lost or not folder.has("before.json")):
-        measured = _measure(setup, policy, log, "Evaluate before training")
-        by_first(lambda: write_json(folder.path / "before.json", measured))
+    starting = StartingRewards(folder.path, setup.talks.stateful(), log.note)
+    measured = _measure(setup, policy, log, "Evaluate before training")
+    _check_replies(setup, measured["sampled"])
+    by_first(lambda: write_json(folder.path / "before.json", measured))
     checked = setup.held_out[: settings.check_queries]
-    before = by_first(lambda: read_json(folder.part("before.json")))["sampled"][:: _samples(setup)][: len(checked)]
+    before = measured["sampled"][:: _samples(setup)][: len(checked)]
 
     def check(rows: list[Row]) -> dict[str, float]:
         found = judge(replies_of(before, checked), replies_of(rows, checked), errors=LIVE_ERRORS)
@@ -154,15 +160,17 @@ def _train(setup: Setup, log: Progress) -> None:
         return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
     learner = Learner(policy, setup.talks, setup.train, settings)
-    for step in log.steps(f"Learn by {settings.algorithm.upper()}", settings.steps, RewardedState(*learner.stateful())):
-        if step == 1:
-            log.log(0, check(before) | {"episodes": 0})
+    state = RewardedState(*learner.stateful(), check(before))
+    for step in log.steps(f"Learn by {settings.algorithm.upper()}", settings.steps, state):
         figures = setup.talks.reward.training.during(step - 1, settings.steps, learner.step)
+        if step == 1:
+            starting.keep()
+        state.is_updated = True
         log.show([shown(learner.played.prompts[0], learner.played.conversations[0])])
         if step % settings.check_every == 0:
             figures |= check(play_held_out(policy, setup.talks, checked, 1, settings.seed))
         log.log(step, figures | {"episodes": step * settings.batch * settings.samples})
-    del learner  # with its optimiser's memory
+    del learner, state  # with the optimiser's memory
     setup.finish(policy)
     measured = _measure(setup, policy, log, "Evaluate after training")
 
@@ -171,6 +179,18 @@ def _train(setup: Setup, log: Progress) -> None:
         write_json(partial / "after.json", measured)
 
     by_first(lambda: folder.store("trained", save))
+
+
+def _check_replies(setup: Setup, rows: list[Row]) -> None:
+    """Replies that are all empty earn the same, and teach nothing."""
+    cut = (row for row in rows if row["figures"]["cut_share"])
+    unanswered = sum(not shown(setup.held_out[row["prompt"]], row["conversation"])["response"].strip() for row in cut)
+    if unanswered > _MOST_UNANSWERED * len(rows):
+        raise DialogymError(
+            f"In {unanswered} of {len(rows)} episodes, --max-new-tokens {setup.settings.max_new_tokens} cuts the "
+            "model's reasoning off before any reply, so there is nothing to train on. Raise it: reasoning often takes "
+            "1,000 tokens or more. Or train without thinking, if the model allows that."
+        )
 
 
 def _samples(setup: Setup) -> int:
@@ -194,7 +214,7 @@ def _measure(setup: Setup, policy: Trainable, log: Progress, stage: str) -> dict
 def _write_report(setup: Setup, log: Progress) -> None:
     folder, prompts = setup.folder, setup.held_out
     before, after = read_json(folder.part("before.json")), read_json(folder.part("trained") / "after.json")
-    report = judge_measured(before, after, prompts)
+    report = judge_measured(before, after, prompts) | {"reward": reward_name(setup.talks.named_terms)}
     if setup.settings.judge:
         early, late = (replies_of(measured["sampled"], prompts) for measured in (before, after))
         critic = Resources.open(judge=setup.settings.judge, device=setup.settings.device).named_judge

@@ -54,9 +54,6 @@ class GameSetup(Setup):
         count = min(max(len(ranked) // 4, 1), MOST_HELD_OUT)
         return ranked[count:], ranked[:count]
 
-    def _as_scored(self, prompt: Dialogue) -> Dialogue:
-        return Dialogue(prompt, prompt.extras | self.talks.open(prompt, 0).outcome)
-
 
 class ChatGameSetup(GameSetup, ChatSetup):
     """A chat model plays against the bargainer, or against `--partner`."""
@@ -120,9 +117,11 @@ class NegotiatorSetup(GameSetup):
     def figures(self, policy: Negotiator, progress: Progress) -> dict[str, float]:
         progress.start("Play the second partner", len(self.held_out))
         rows = play_held_out(policy, self._second_talks, self.held_out, 1, self.settings.seed, progress)
+        games = [row["figures"] for row in rows if row["figures"]["score"] is not None]
         return imitation_figures(policy.network, self._people.test) | {
-            f"second_partner/{name}": fmean(row["figures"][name] for row in rows)
+            f"second_partner/{name}": fmean(game[name] for game in games)
             for name in ("score", "partner_score", "agreed")
+            if games
         }
 
     @classmethod

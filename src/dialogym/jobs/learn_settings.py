@@ -1,5 +1,6 @@
 """The settings of a `learn` run."""
 
+import json
 from typing import Any
 
 from pydantic import BaseModel, Field, field_validator
@@ -45,6 +46,9 @@ class ChatGroup(BaseModel):
     prompts: str = Field(default="", description="a text file with a prompt on each line, or a table of prompts")
     test_prompts: str = Field(default="", description="the held-out ones (default: a quarter of the prompts)")
     system_prompt: str = Field(default="", description="a system message for each prompt that has none")
+    template: list[str] = Field(
+        default=[], description="a keyword for the model's chat template, such as enable_thinking=true; may repeat"
+    )
     env: str = Field(default=CHAT, description="Chat-v0 or Negotiation-v0")
     data: str = Field(default="", description="in place of a model: people's negotiations, for a small one to imitate")
     imitation_steps: int = Field(default=4000, description="batches of those that it learns from", ge=1, le=10**8)
@@ -70,11 +74,32 @@ class ChatGroup(BaseModel):
             raise ValueError(f"learn trains on {CHAT} and {NEGOTIATION}. For the others, see the cascade command")
         return full
 
+    @field_validator("template")
+    @classmethod
+    def _named_values(cls, pairs: list[str]) -> list[str]:
+        for name, has_value, _ in (pair.partition("=") for pair in pairs):
+            if not (has_value and name.isidentifier()) or name in ("messages", "add_generation_prompt"):
+                raise ValueError("write one of the template's own keywords and its value, as in enable_thinking=true")
+        return pairs
+
+    @property
+    def template_keywords(self) -> dict[str, Any]:
+        return {name: _value(text) for name, _, text in (pair.partition("=") for pair in self.template)}
+
+
+def _value(text: str) -> Any:
+    """As JSON reads it, or else the text itself. A template would take the text "False" for true."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+
 
 class LearnSettings(ChatGroup, LearnerSettings, RewardSettings):
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
-        presets: dict[str, Any] = {"reward": ["match"], "rate": LearnerGroup().rate} | _SIZES[chosen.size]
+        presets: dict[str, Any] = {"rate": LearnerGroup().rate} | _SIZES[chosen.size]
+        presets["reward"] = [] if chosen.turn_reward else ["match"]
         presets |= {} if chosen.lora_rank else {"rate": presets["rate"] / 30}
         if chosen.env == NEGOTIATION:
             presets |= _NEGOTIATOR | _NEGOTIATOR_SIZES[chosen.size] if chosen.data else _GAME_SIZES[chosen.size]

@@ -1,7 +1,9 @@
 """What `learn` needs to know of an environment: its policy, its prompts and its rules."""
 
 import json
+import re
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +13,19 @@ from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.prompts import read_prompts, split_prompts
 from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
-from dialogym.files import write_text
+from dialogym.files import read_json, write_text
 from dialogym.jobs.launch import Launch
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage
-from dialogym.models.hub import fetch
+from dialogym.models.hub import fetch, identify
 from dialogym.models.state import load_state, state_of
 from dialogym.models.turns import Trainable
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy
 from dialogym.progress import Progress
-from dialogym.rewards.mix import Mix, parse_terms, try_reward
+from dialogym.rewards.mix import NO_TERMS, Mix, parse_terms, try_reward
+from dialogym.rewards.watch import Watch
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import Resources
 from dialogym.settings import RewardSettings
@@ -40,6 +43,8 @@ class Setup:
 
     def __init__(self, start: Launch, settings: LearnSettings, given: Mapping[str, Any]) -> None:
         self.folder, self.settings, shown = start.folder, settings, start.display
+        self.pinned: dict[str, str] = {}
+        """What `learn.json` keeps so that the policy opens again as it was: the model's `revision`, and `today`."""
         is_given = "prompts" in given or "prompts" in start.chosen
         if start.is_resumed:
             self.train, self.held_out = _stored_prompts(start.folder)
@@ -59,12 +64,14 @@ class Setup:
         resources = Resources.open(progress=shown, device=settings.device, **settings.of(RewardSettings))
         turn_terms = given.get("turn_reward") or (settings.turn_reward and parse_terms(settings.turn_reward))
         by_turn = Mix(turn_terms, resources) if turn_terms else None
-        self.talks = self.rules(Mix(start.terms(settings), resources), by_turn, None, settings.turns, resources)
+        at_end = Mix(NO_TERMS if by_turn and not settings.reward else start.terms(settings), resources)
+        self.talks = self.rules(at_end, by_turn, None, settings.turns, resources)
         rewards = [mix for mix in (self.talks.reward, self.talks.turn_reward) if mix]
         if not any(term.weight for mix in rewards for term in mix.terms):
             raise DialogymError("Every reward has weight 0, so there is nothing to train on. Add one with a weight.")
         for mix in rewards:
-            try_reward(mix, [*map(self._as_scored, self.train + self.held_out)], shown)
+            try_reward(mix, [*map(self.talks.as_scored, self.train + self.held_out)], shown)
+            mix.watch = Watch()
         if partner := given.get("partner") or settings.partner:
             self.talks.partner = open_policy(partner, settings.device, settings.max_new_tokens, settings.temperature)
         if settings.turns > 1 or partner:
@@ -108,10 +115,6 @@ class Setup:
         """The same for prompts that count as one."""
         return repr((prompt, prompt.extras.get("partner_system")))
 
-    def _as_scored(self, prompt: Dialogue) -> Dialogue:
-        """With all the columns that a reward will find."""
-        return prompt
-
     def _new_prompts(self, given: Mapping[str, Any], progress: Progress) -> tuple[list[Dialogue], list[Dialogue]]:
         source, test = (given.get(name, getattr(self.settings, name)) for name in ("prompts", "test_prompts"))
         prompts = self._read_prompts(source)
@@ -138,8 +141,16 @@ class ChatSetup(Setup):
         if settings.turns == 1 and settings.partner:
             raise DialogymError("A partner speaks between the agent's turns, and there is only one. Add --turns N.")
         super().__init__(start, settings, given)
+        earlier = start.folder.path if start.is_resumed else settings.continue_from
+        self.pinned = {"today": date.today().isoformat()} | (_pinned(Path(earlier).expanduser()) if earlier else {})
         with start.display.single("Open the model"):
             self._policy = self._open()
+            self.pinned["revision"] = self.pinned.get("revision") or identify(settings.model)
+        for name in settings.template_keywords:
+            if not re.search(rf"\b{name}\b", str(self._policy.template.tokenizer.chat_template)):
+                raise DialogymError(
+                    f"The chat template of {settings.model} has no keyword {name}. Leave it out of --template."
+                )
         for prompt in self.train + self.held_out:
             if not self._policy.fits(prompt):
                 raise DialogymError(
@@ -153,7 +164,7 @@ class ChatSetup(Setup):
         settings = self.settings
         seed_stage(settings.seed, "lora", same_in_all=True)
         given = settings.device, settings.precision, settings.max_new_tokens, settings.temperature
-        return ChatModel.open(settings.model, *given, settings.lora_rank)
+        return ChatModel.open(settings.model, *given, settings.lora_rank, settings.template_keywords, **self.pinned)
 
     def policy(self, progress: Progress) -> ChatModel:
         if self.settings.anchor:
@@ -179,9 +190,16 @@ class ChatSetup(Setup):
     def load(cls, folder: RunFolder, settings: LearnSettings, stage: str) -> Policy:
         part = "trained" if stage == "after" else START if settings.continue_from else ""
         source = folder.part(part) / "model" if part else settings.model
-        policy = ChatModel.open(source, settings.device, settings.precision, settings.max_new_tokens)
+        pinned: dict[str, Any] = _pinned(folder.path) | ({"revision": ""} if part else {})
+        given = settings.device, settings.precision, settings.max_new_tokens
+        policy = ChatModel.open(source, *given, template_keywords=settings.template_keywords, **pinned)
         policy.system_prompt = settings.system_prompt
         return policy
+
+
+def _pinned(run: Path) -> dict[str, str]:
+    """A folder of version 1 has neither."""
+    return {name: value for name, value in read_json(run / "learn.json").items() if name in ("revision", "today")}
 
 
 def _stored_prompts(folder: RunFolder) -> tuple[list[Dialogue], list[Dialogue]]:

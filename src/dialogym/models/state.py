@@ -1,11 +1,13 @@
 """The state of a training loop, as the tensors and plain values that a checkpoint holds."""
 
+import copy
 import functools
 import inspect
 import random
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -89,6 +91,18 @@ def load_state(thing: Any, state: Any) -> None:
                 held.extend(value) if isinstance(held, deque) else held.update(value)
             else:
                 attributes[name] = value
+
+
+@contextmanager
+def undone(things: Sequence[Any]) -> Iterator[None]:
+    """What happens within leaves no trace in the things' states, or in the global random ones."""
+    states, chance = [copy.deepcopy(state_of(thing)) for thing in things], _random_states(None)
+    try:
+        yield
+    finally:
+        for thing, state in zip(things, states, strict=True):
+            load_state(thing, state)
+        _set_random_states(chance, None)
 
 
 def passed_over(thing: Any) -> list[str]:

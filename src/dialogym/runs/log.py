@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
@@ -32,13 +32,17 @@ class RunLog(Progress):
 
     @contextmanager
     def running(self) -> Iterator[Self]:
-        """If a step of reinforcement learning fails, this names the step and checkpoints the work before it."""
+        """If a step of reinforcement learning fails or is stopped, this names it and checkpoints the work before it."""
         with self._held:
             try:
                 yield self
             except DialogymError as error:
                 if self._playing:
                     error.args = (f"{error} {self._salvage(*self._playing)}",)
+                raise
+            except KeyboardInterrupt as stop:
+                if self._playing:
+                    stop.add_note(self._salvage(*self._playing))
                 raise
 
     def _salvage(self, step: int, state: RewardedState) -> str:
@@ -55,7 +59,7 @@ class RunLog(Progress):
         if self._writes:  # a resumed run does the steps after its checkpoint again
             rows = [row for row in self._rows() if row["stage"] != stage or (done and row["step"] <= done)]
             self._started -= max((row["seconds"] for row in rows if row["stage"] == stage), default=0)
-            write_text(self._path, "".join(f"{json.dumps(row)}\n" for row in rows))
+            self._rewrite(rows)
         self._display.start(stage, total, done)
 
     def steps(self, stage: str, total: int, state: Resumable) -> Iterator[int]:
@@ -65,14 +69,22 @@ class RunLog(Progress):
             state.restore(checkpoints.read(done))
             self.note(f"{stage}: going on after step {done:,}.")
         self.start(stage, total, done)
+        rewarded = state if isinstance(state, RewardedState) else None
+        if rewarded and not done:
+            self.log(0, {**rewarded.before, "episodes": 0})
+        elif rewarded and self._writes:
+            self._restate_checks(rewarded.before)
         saved = time.monotonic()
         for step in range(done + 1, total + 1):
-            if isinstance(state, RewardedState):
-                state.begin_step(self.note)
-                self._playing = step, state
+            if rewarded:
+                rewarded.begin_step(self.note)
+                self._playing = step, rewarded
             yield step
             self._playing = None
-            if processes.gathered(time.monotonic() - saved >= self._seconds)[0]:
+            if rewarded:
+                rewarded.end_step(self.note)
+            # The evaluation that follows the last step asks the reward too, and may fail.
+            if processes.gathered(time.monotonic() - saved >= self._seconds)[0] or (rewarded and step == total):
                 captured = state.capture()
                 if self._writes:
                     checkpoints.write(step, captured)
@@ -81,13 +93,32 @@ class RunLog(Progress):
         if self._writes:
             checkpoints.mark_finished()
 
+    def _restate_checks(self, before: Mapping[str, float]) -> None:
+        """If the reward was changed while the run was stopped, its earlier checks do not compare with later ones."""
+        rows, now = list(self._rows()), before.get("check/reward", math.nan)
+        first = next((row for row in rows if (row["stage"], row["step"]) == (self._stage, 0)), {})
+        if first.get("check/reward") is None or math.isclose(first["check/reward"], now, rel_tol=1e-4, abs_tol=1e-6):
+            return
+        self.note(
+            f"Before training, the reward was {first['check/reward']:.3g}, and measured again it is {now:.3g}. "
+            "The checks and the report use it as it is now. The log's earlier steps are by the earlier reward."
+        )
+        for row in (row for row in rows if row["stage"] == self._stage):
+            for name in [name for name in row if name.startswith("check/")]:
+                del row[name]
+        first |= _stored(before)
+        self._rewrite(rows)
+
+    def _rewrite(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        write_text(self._path, "".join(f"{json.dumps(row)}\n" for row in rows))
+
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         row: dict[str, Any] = {
             "stage": self._stage,
             "step": step,
             "seconds": round(time.monotonic() - self._started, 2),
         }
-        row |= {name: value if math.isfinite(value) else None for name, value in figures.items()}
+        row |= _stored(figures)
         if self._writes:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
@@ -117,3 +148,7 @@ class RunLog(Progress):
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
             with suppress(ValueError):  # one that a crash or a full disk cut off
                 yield json.loads(line)
+
+
+def _stored(figures: Mapping[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in figures.items()}

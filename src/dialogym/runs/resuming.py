@@ -50,7 +50,7 @@ def resumed_settings(folder: RunFolder, chosen: Mapping[str, Any], schema: type[
 
 @contextmanager
 def keeping_work(command: str, path: Path) -> Iterator[None]:
-    advice = f"The work so far is kept. To go on: dialogym {command} --resume --out {shlex.quote(str(path))}"
+    advice = f"What was stored so far is kept. To go on: dialogym {command} --resume --out {shlex.quote(str(path))}"
     try:
         yield
     except KeyboardInterrupt as stop:

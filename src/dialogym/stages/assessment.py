@@ -6,19 +6,21 @@ from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation, SkeletonTest
 from dialogym.critics.training import measure_critic
 from dialogym.envs.examples import Examples
+from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_json
 from dialogym.models.devices import seed_stage
 from dialogym.models.generators import AnyGenerator
 from dialogym.models.masker import Masker
 from dialogym.reports.report import Report
 from dialogym.rewards.mix import Mix, trains_on
+from dialogym.rewards.watch import Watch
 from dialogym.stages.preparation import Run
 from dialogym.verdict.contrast import Sign
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.outcome import Outcome
 from dialogym.verdict.reader import Reader
 from dialogym.verdict.replies import stored
-from dialogym.verdict.verdict import LIVE_ERRORS, judge
+from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 from dialogym.verdict.warnings import cascade_signs
 
 _OTHER_SKELETONS = ("blank", "intact", "random")
@@ -43,13 +45,17 @@ class _Assessment:
     def __init__(self, run: Run, split: str, queries: int) -> None:
         resources = run.resources
         self._run, self._reward, self._reader = run, Mix(run.terms, resources), Reader(resources)
+        self._watch = self._reward.watch = Watch()
         examples = Examples.of(resources.corpus, resources.neighbours, split).sample(queries)
         self._evaluation = Evaluation(examples, self._reward, resources.judge, resources.settings, resources.subwords)
 
 
 class LiveCheck(_Assessment):
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, trained_on: Mix | None = None) -> None:
+        """With `trained_on`, the training stops too when that no longer scores what the checks have scored."""
         super().__init__(run, "validation", run.resources.settings.check_queries)
+        if trained_on:
+            trained_on.watch = self._watch
         self._before: Outcome | None = None
         self.warnings: list[str] = []
         """Those of the last check."""
@@ -60,6 +66,10 @@ class LiveCheck(_Assessment):
         if step % settings.check_every and step != settings.steps:
             return {}
         outcome = self._evaluation.outcome(masker, generator, decode=False)
+        if not self._watch.has_scored:
+            raise DialogymError(
+                "The reward gave None for every validation query, so nothing can be measured or learned."
+            )
         if self._before:
             self.warnings = judge_outcomes(self._before, outcome, self._reward, self._reader, LIVE_ERRORS)["warnings"]
         self._before = self._before or outcome
@@ -88,6 +98,7 @@ class _FinalReport(_Assessment):
         after = evaluation.outcome(masker, generator)
         skeleton_use = self._skeleton_use(generator, after)
         report = judge_outcomes(before, after, self._reward, self._reader) | {
+            "reward": reward_name(self._reward.terms),
             "queries": len(evaluation.examples),
             "corpus": resources.corpus.counts,
             "skeleton": self._skeleton(masker),

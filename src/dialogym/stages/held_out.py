@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dialogym import processes
-from dialogym.agents.conversing import play
+from dialogym.agents.conversing import check_partner, play
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.envs.negotiation.messages import without_moves
 from dialogym.envs.talks import PARTNER_FAILED, Talks
@@ -29,11 +29,13 @@ def play_held_out(
     """`samples` episodes of each prompt. An episode's chance is the same for every policy and every batch."""
     episodes = [(prompt, sample) for prompt in range(len(prompts)) for sample in range(samples)]
     rows: list[Row] = []
+    errors: list[str] = []
     for start in range(0, len(episodes), _BATCH):
         batch, own = episodes[start : start + _BATCH], []
         if mine := processes.share(batch):
             seeds = [int(np.random.default_rng([seed, *episode]).integers(2**31)) for episode in mine]
             played = play(policy, talks, [prompts[prompt] for prompt, _ in mine], seeds)
+            errors += [talk.error for talk in talks.slots]
             own = [
                 {
                     "prompt": prompt,
@@ -46,6 +48,7 @@ def play_held_out(
             ]
         rows += [row for part in processes.gathered(own) for row in part]
         progress.advance(len(batch))
+    check_partner(errors)
     return rows
 
 

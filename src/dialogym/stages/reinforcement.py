@@ -18,7 +18,7 @@ from dialogym.rewards.mix import Mix
 from dialogym.runs.checkpoints import Checkpoints
 from dialogym.runs.folder import START
 from dialogym.runs.resources import Resources
-from dialogym.runs.rewarded import RewardedState
+from dialogym.runs.rewarded import RewardedState, StartingRewards
 from dialogym.settings import Settings
 from dialogym.stages.assessment import LiveCheck, finish
 from dialogym.stages.preparation import Run
@@ -51,21 +51,23 @@ def reinforce(run: Run) -> None:
     agents, proxy = (resources.masker, resources.generator), rehearsal(resources.corpus, resources.neighbours, settings)
     trainer = Reinforce(core, *agents, _reseeded(resources), run.baseline, start, proxy)
     refresh = CriticRefresh(judged_by.critic, resources.corpus, settings) if settings.refresh_every else None
-    check = LiveCheck(run)
+    check = LiveCheck(run, core.reward)
 
+    starting = StartingRewards(folder.path, core.reward.stateful(), progress.note)
     with progress.single(f"Check the {'trained' if settings.continue_from else 'pretrained'} agents"):
         before = check.at(0, *start)
     del start
     shared, own = trainer.stateful()
-    state = RewardedState(shared, own | {"refresh": refresh})
+    state = RewardedState(shared, own | {"refresh": refresh}, before)
     first = torch.zeros(1, dtype=torch.long, device=core.device)
     for step in progress.steps("Reinforce both agents", settings.steps, state):
-        if step == 1:
-            progress.log(0, before | {"episodes": 0})
         figures = core.reward.training.during(step - 1, settings.steps, trainer.step)
+        if step == 1:
+            starting.keep()
         if refresh and step % settings.refresh_every == 0:
             pairs = examples.rows[trainer.examples, 0].tolist()
             figures["critic/loss"] = refresh.step(pairs, core.episodes().responses[:: settings.samples])
+        state.is_updated = True
         figures |= check.at(step, trainer.masker, trainer.generator)
         progress.log(step, figures | {"episodes": step * len(core) * processes.count()})
         progress.show(core.episodes(first).describe())
