@@ -11,6 +11,7 @@ from dialogym.corpus.prompts import read_prompts
 from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
+from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix
 
 
@@ -124,6 +125,30 @@ def test_each_side_has_its_own_system_message_and_a_reward_reads_the_farewell():
     assert (text, info["messages"][0]) == ("こんにちは", {"role": "system", "content": "Sell."})
     assert env.step("🐕?")[:4] == ("Sold!", 1, True, False)
     assert seen == [[("system", "Buy."), ("assistant", "こんにちは"), ("user", "🐕?")]]
+
+
+@pytest.mark.filterwarnings("ignore:The partner failed")
+def test_a_game_whose_partner_fails_is_unscored_and_not_a_loss():
+    env = gymnasium.make("dialogym/Negotiation-v0", partner=echo, first="partner")
+    env.reset(seed=0)
+    *_, truncated, info = env.step("crash")
+    assert (truncated, info["unscored"], info["reward_terms"]) == (True, True, {})
+    assert np.isnan(env.unwrapped.task.talks.figures()["agreed"]).all()
+
+
+def test_a_turn_reward_alone_is_all_that_is_paid():
+    env = gymnasium.make("dialogym/Chat-v0", prompts=["Hi"], turn_reward=letters)
+    env.reset(seed=0)
+    _, reward, *_, info = env.step("abc")
+    assert (reward, info["reward_terms"]) == (3, {"turn_letters": 3})
+
+
+def test_episodes_move_tagged_reasoning_out_of_any_response():
+    said = ["Hi", "<think>a</think>One.", "And?", "<think>b</think> Two."]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(said)]
+    for episodes in (Episodes(dialogues=[messages]), Episodes(queries=["And?"], responses=lambda: said[-1:])):
+        assert (episodes.thoughts, episodes.responses, episodes.cut) == (["b"], ["Two."], [False])
+        assert "think" not in str(episodes.dialogues)
 
 
 @pytest.mark.filterwarnings("ignore:The partner failed")

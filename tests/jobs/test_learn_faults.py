@@ -147,18 +147,13 @@ def test_a_reward_for_some_prompts_may_leave_whole_steps_unscored(learn):
 
 
 @pytest.mark.filterwarnings("ignore:The partner failed")
-@pytest.mark.parametrize("env", ["Chat-v0", "Negotiation-v0"])
-def test_a_partner_that_goes_down_stops_the_run_which_resumes_to_the_same_weights(learn, env, model):
+def test_a_partner_that_goes_down_stops_the_run_which_resumes_to_the_same_weights(learn):
     rows, last_step = [], 2
 
     def partner(dialogues):
         return ["" if len(rows) > last_step else "Tell Bob."] * len(dialogues)
 
-    options = {"turns": 2, "partner": partner, "callback": rows.append, "env": env, "test_queries": 2}
-    if env == "Negotiation-v0":  # its statement needs a longer context
-        config = transformers.AutoConfig.from_pretrained(model, n_positions=768, n_layer=1)
-        transformers.GPT2LMHeadModel(config).save_pretrained(model)
-        options |= {"prompts": None, "samples": 2}
+    options = {"turns": 2, "partner": partner, "callback": rows.append, "test_queries": 2}
     with pytest.raises(dialogym.DialogymError, match=r"partner failed in (\d) of \1 episodes.* up to step 2\."):
         learn(**options)
     with pytest.raises(dialogym.DialogymError, match="partner cannot answer"):
