@@ -64,7 +64,9 @@ def agents_of(trainer: Sb3Trainer, resources: Resources) -> tuple[Masker, Genera
 def _learn(run: Run) -> None:
     resources, progress, settings = run.resources, run.progress, run.resources.settings
     assert isinstance(settings, Sb3Settings)
-    trainer, check = make_trainer(resources, settings, run.terms), LiveCheck(run)
+    trainer = make_trainer(resources, settings, run.terms)
+    env: Any = trainer.model.env
+    check = LiveCheck(run, env.task.core.reward)
     agents = agents_of(trainer, resources)
     progress.start(f"{settings.algorithm.upper()} on {settings.env.removeprefix('dialogym/')}", settings.steps)
     progress.log(0, check.at(0, *agents) | {"episodes": 0})
