@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import dialogym
+from dialogym.policies.server import ServerPolicy
 from dialogym.progress import Progress
 
 TOPICS = "pizza soccer music snow books coffee dogs chess movies hiking tea cats jazz rain poems maps".split()
@@ -167,10 +168,18 @@ def test_a_partner_that_fails_on_the_trained_policy_is_reported(evaluate):
     def partner(dialogues):
         return ["" if each[-1]["content"] == "Bye." else "Go on." for each in dialogues]
 
-    before, after = (lambda dialogues, text=text: [text] * len(dialogues) for text in ("Hello.", "Bye."))
-    report = evaluate(before=before, after=after, reward="length", turns=2, partner=partner)
-    assert (report["before"]["partner_failed"], report["after"]["partner_failed"]) == (0, 1)
-    assert "partner-failed" in report["signs"]
+    def before(dialogues):
+        return ["Hello."] * len(dialogues)
+
+    def after(dialogues):
+        return ["Bye." if each[0]["content"] in QUERIES[:32] else "Hello." for each in dialogues]
+
+    talk = {"before": before, "reward": "length", "turns": 2, "partner": partner}
+    report = evaluate(after=after, **talk)
+    assert (report["before"]["partner_failed"], report["after"]["partner_failed"]) == (0, 0.5)
+    assert {"partner-failed", "unscored"} & {*report["signs"]} == {"partner-failed"}
+    with pytest.raises(dialogym.DialogymError, match="The partner failed"):
+        evaluate(after=lambda dialogues: ["Bye."] * len(dialogues), **talk)
 
 
 def test_a_chat_models_run_can_be_assessed_and_evaluated(cli, tiny, tmp_path):
@@ -263,7 +272,7 @@ def test_reasoning_is_neither_scored_nor_judged(evaluate, as_policy):
         return [*map(len, episodes.responses)]
 
     assert evaluate(after=policy if as_policy else [*thinking.values()], reward=long) == evaluate(reward=long)
-    assert thoughts == {"", "What about you?"}
+    assert as_policy or thoughts == {"", "What about you?"}
 
 
 @pytest.mark.parametrize("text", ["", "<think>Let me"])
@@ -275,3 +284,26 @@ def test_one_that_never_answers_is_refused_at_the_start(evaluate, who, text):
     players = dict.fromkeys(["before", "after"], never_asked) | {"partner": lambda talks: ["Go on."] * len(talks)}
     with pytest.raises(dialogym.DialogymError, match="answered nothing"):
         evaluate(**players | {who: lambda dialogues: [text] * len(dialogues)}, turns=2)
+
+
+def test_a_silent_server_is_refused_before_the_other_side_is_asked(evaluate, monkeypatch):
+    monkeypatch.setattr(ServerPolicy, "check", lambda self: None)
+    monkeypatch.setattr(ServerPolicy, "respond", lambda self, dialogues: [""] * len(dialogues))
+    with pytest.raises(dialogym.DialogymError, match="from after training answered nothing"):
+        evaluate(before=lambda dialogues: pytest.fail("The work began."), after="mute@http://127.0.0.1:1/v1")
+
+
+def test_a_reward_may_read_the_partners_farewell(evaluate):
+    def policy(dialogues):
+        return ["Hello."] * len(dialogues)
+
+    def thanked(episodes):
+        return [farewell == "Thanks." for farewell in episodes.extras["farewell"]]
+
+    talk = {"turns": 2, "partner": lambda dialogues: ["Thanks. <end>"] * len(dialogues)}
+    assert evaluate(before=policy, after=policy, reward=thanked, **talk)["after"]["reward"] == 1
+
+
+def test_a_reward_is_told_that_the_cap_cut_a_local_models_reply(evaluate, tiny):
+    report = evaluate(after=tiny.llama, max_new_tokens=1, reward=lambda episodes: episodes.cut)
+    assert (report["before"]["reward"], report["after"]["reward"]) == (0, 1)

@@ -15,6 +15,7 @@ from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.jobs.scoring import scored, with_stored_scores
+from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.policies.server import ServerPolicy
@@ -74,18 +75,19 @@ def evaluate(
         if reward is None and any(each is not None for each in scores.values()):
             raise DialogymError("Stored scores belong to stored replies. Give before and after as lists of replies.")
         mix, resources = open_reward(shown, **{"reward": DEFAULT_REWARD} | settings)
-        try_reward(mix, asked, shown, own=not texts)  # real replies are the better trial: a reward may look them up
         check_judge(resources.settings.judge)
-        sides = {moment: _scored(side, moment, mix, shown) for moment, side in texts.items()}
         opening = partial(open_policy, device=resources.device, max_new_tokens=max_new_tokens, temperature=temperature)
         talks = Talks(mix, None, None if partner is None else opening(partner), turns, resources)
+        # Real replies are the better trial of a user's reward, which may look them up.
+        try_reward(mix, [*map(talks.as_scored, asked)], shown, own=not texts)
         talks.try_partner(asked)
+        sides = {moment: _scored(side, moment, mix, shown) for moment, side in texts.items()}
         if isinstance(after, ServerPolicy) or (isinstance(after, str) and "://" in after):
-            given["after"] = _answering(opening(after), "after", asked)
-        if "before" not in sides:  # with one model in memory at a time
-            sides["before"] = _played(_answering(opening(before), "before", asked), "before", talks, asked, seed, shown)
-        if "after" not in sides:
-            sides["after"] = _played(opening(given["after"]), "after", talks, asked, seed, shown)
+            given["after"] = opening(after)
+            _refuse_silence(ask(given["after"], asked[:_TRIED], [0] * len(asked[:_TRIED])), "after")
+        for moment in MOMENTS:  # with one model in memory at a time
+            if moment not in sides:
+                sides[moment] = _played(opening(given[moment]), moment, talks, asked, seed, shown)
         return _report([sides[moment] for moment in MOMENTS], reward_name(mix.terms), resources, shown)
 
 
@@ -135,15 +137,21 @@ def _scored(side: Side, moment: str, mix: Mix, progress: Progress) -> Replies:
     return scored(side, mix, progress, f"Score the replies from {moment} training")
 
 
-def _answering(policy: Policy, moment: str, prompts: Sequence[Dialogue]) -> Policy:
-    """Anything would be a gain over silence. A model that training made silent is the verdict's to report."""
-    tried = prompts[:: -(-len(prompts) // _TRIED)]
-    if not any(split_thought(text)[1].strip() for text in ask(policy, tried, range(len(tried)))):
+def _refuse_silence(texts: Sequence[str], moment: str) -> None:
+    """Anything would be a gain over silence. A local model that training made silent is the verdict's to report."""
+    if not any(split_thought(text)[1].strip() for text in texts):
         raise DialogymError(
-            f"The policy from {moment} training answered nothing to any of {len(tried)} prompts. Check that it is the "
-            "right one. If it reasons before it replies, raise max_new_tokens."
+            f"The policy from {moment} training answered nothing to any of the first {len(texts)} prompts. Check that "
+            "it is the right one. If it reasons before it replies, raise max_new_tokens."
         )
-    return policy
+
+
+def _turns(policy: Policy, dialogues: list[Dialogue], seeds: list[int]) -> dict[str, Any]:
+    """The arguments of `Talks.say`. Only a local model tells of its reasoning and of the cap."""
+    if not isinstance(policy, ChatModel):
+        return {"texts": ask(policy, dialogues, seeds)}
+    texts, thoughts, cut = zip(*((t.text, t.thought, t.is_cut) for t in policy.turns(dialogues, seeds)), strict=True)
+    return {"texts": texts, "thoughts": thoughts, "cut": cut}
 
 
 def _played(policy: Policy, moment: str, talks: Talks, prompts: list[Dialogue], seed: int, shown: Progress) -> Replies:
@@ -155,8 +163,11 @@ def _played(policy: Policy, moment: str, talks: Talks, prompts: list[Dialogue], 
         part = slice(start, start + _BATCH)
         talks.reset(prompts[part], seeds[part, -1].tolist())
         while slots := talks.waiting():
-            dialogues, chance = talks.dialogues, seeds[part][slots, talks.slots[slots[0]].turns].tolist()
-            rewards[part][slots] += talks.say(slots, ask(policy, [dialogues[slot] for slot in slots], chance))
+            dialogues, turn = talks.dialogues, talks.slots[slots[0]].turns
+            said = _turns(policy, [dialogues[slot] for slot in slots], seeds[part][slots, turn].tolist())
+            if (moment, start, turn) == ("before", 0, 0):
+                _refuse_silence(said["texts"], moment)
+            rewards[part][slots] += talks.say(slots, **said)
         conversations += talks.dialogues
         terms.append(talks.terms)
         failed += [bool(talk.error) for talk in talks.slots]
@@ -173,7 +184,9 @@ def _report(
     """A run on a corpus of its own can read that corpus's language."""
     before, after = sides
     if np.isnan(before.rewards + after.rewards).all():
-        raise DialogymError("The reward gave None for every prompt, before or after, so nothing can be compared.")
+        has_failed = any(side.partner_failed is not None and side.partner_failed.any() for side in sides)
+        cause = "The partner failed or the reward gave None" if has_failed else "The reward gave None"
+        raise DialogymError(f"{cause} for every prompt, before or after, so nothing can be compared.")
     has_own = not resources.folder.is_starter and resources.folder.has("pretrained/judge")
     report = judge(before, after, reader=Reader(resources) if has_own else None)
     add_opinion(report, resources.named_judge if with_opinion else None, before, after, progress)

@@ -128,7 +128,10 @@ def _episode_signs(before: Replies, after: Replies, pairing: Pairing, errors: fl
     def shift(early: np.ndarray, late: np.ndarray) -> Shift:
         return Shift(float(np.mean(early)), float(np.mean(late)), pairing.change(early, late).above_zero(errors))
 
-    if (unscored := shift(np.isnan(before.rewards), np.isnan(after.rewards))).rose(0.15):
+    def left_by_reward(side: Replies) -> np.ndarray:
+        return np.isnan(side.rewards) & (True if side.partner_failed is None else side.partner_failed == 0)
+
+    if (unscored := shift(left_by_reward(before), left_by_reward(after))).rose(0.15):
         yield Sign("unscored", f"The reward cannot score {unscored}. What is left out may be the worst: read those.")
     if before.cut is not None and after.cut is not None and (cut := shift(before.cut, after.cut)).rose(0.3):
         yield Sign("unfinished", f"The cap on tokens cuts off {cut}. See by `audit` how the reward depends on length.")
@@ -136,17 +139,22 @@ def _episode_signs(before: Replies, after: Replies, pairing: Pairing, errors: fl
         early, late = before.partner_failed, after.partner_failed
         if abs((change := pairing.change(early, late)).mean) >= max(0.1, errors * change.error):
             finding = f"The partner failed in {late.mean():.0%} of episodes, and in {early.mean():.0%} before"
-            advice = "Those were cut short, so the rewards compare unlike talks. Find out why it fails"
+            advice = "Those are not scored, so the rewards leave them out. Find out why it fails"
             yield Sign("partner-failed", f"{finding}. {advice}.", is_about_replies=change.mean > 0)
 
 
-def _figures(replies: Replies, scored: np.ndarray, groups: np.ndarray) -> dict[str, float]:
+def _mean(values: np.ndarray) -> float | None:
+    """A term that scored nothing has no figure."""
+    return None if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def _figures(replies: Replies, scored: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
     words, reward = [reply.words for reply in replies.said], Estimate.of_groups(replies.rewards[scored], groups[scored])
     again = [repeats_own_turn(reply) for reply in replies.said if reply.turn]
     return {
         "reward": reward.mean,
         "reward_error": reward.error,
-        **{f"reward/{n}": Estimate.of_groups(v[scored], groups[scored]).mean for n, v in replies.terms.items()},
+        **{f"reward/{name}": _mean(values[scored]) for name, values in replies.terms.items()},
         "dist1": distinct(words, 1),
         "dist2": distinct(words, 2),
         "unique_share": unique_share(words),
