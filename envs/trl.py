@@ -12,6 +12,7 @@ from torch import Tensor
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.envs.text_task import TextTask
 from dialogym.errors import DialogymError, import_extra
+from dialogym.models.trl import TrlModel
 
 _MARK = "DIALOGYM-TURN"
 
@@ -67,17 +68,15 @@ class TrlEnvironment:
             raise DialogymError("These rollouts sample from the trainer's own model. Set use_vllm=False.")
         if not all(isinstance(prompt, list) and "example" in prompt[-1] for prompt in prompts):
             raise DialogymError("The trainer's dataset must be this environment's dataset(), or a part of it.")
-        if not (trainer.chat_template or trainer.processing_class.chat_template):
+        if not (writer := TrlModel(trainer)).has_template:
             raise DialogymError("The tokenizer has no chat template. Choose a chat model, or set its chat_template.")
         talks, examples = self.task.talks, [prompt[-1]["example"] for prompt in prompts]
         # A prompt's samples share their seed, so that they differ by what the agent says and not by the partner's luck.
         rngs = (np.random.default_rng([trainer.args.seed, trainer.state.global_step, number]) for number in examples)
         starts = [self.task.prompts[number] for number in examples]
         talks.reset(starts, [int(rng.integers(2**63)) for rng in rngs])
-        with import_extra("trl.models", "trl").unwrap_model_for_generation(
-            trainer.model_wrapped, trainer.accelerator, gather_deepspeed3_params=trainer.args.ds3_gather_for_generation
-        ) as model:
-            tracks, rewards = self._play(_Sampler(model, trainer), starts)
+        with writer.unwrapped() as model:
+            tracks, rewards = self._play(writer, model, starts)
         return {
             "prompt_ids": [track.prompt for track in tracks],
             "completion_ids": [track.ids for track in tracks],
@@ -87,25 +86,35 @@ class TrlEnvironment:
             "messages": [list(dialogue) for dialogue in talks.dialogues],
         } | {name: values.tolist() for name, values in talks.figures().items()}
 
-    def _play(self, sampler: "_Sampler", starts: Sequence[Dialogue]) -> tuple[list[_Track], np.ndarray]:
+    def _play(self, writer: TrlModel, model: Any, starts: Sequence[Dialogue]) -> tuple[list[_Track], np.ndarray]:
+        """Extends each track by ids. Encoding the whole talk again would not give the ids that were sampled."""
         talks = self.task.talks
-        tracks = [_Track(sampler.encode(sampler.template(dialogue))) for dialogue in talks.dialogues]
-        rewards = np.zeros(len(tracks))
-        for slot in [slot for slot, track in enumerate(tracks) if len(track) > sampler.room]:
-            tracks[slot] = track = _Track(sampler.encode(sampler.template(starts[slot])))
-            if len(track) > sampler.room:
+        tracks, rewards = [_Track(writer.prompt(dialogue)) for dialogue in talks.dialogues], np.zeros(len(starts))
+        room = (
+            getattr(model.config.get_text_config(), "max_position_embeddings", np.inf)
+            - writer.sampling["max_new_tokens"]
+        )
+        for slot in [slot for slot, track in enumerate(tracks) if len(track) > room]:
+            tracks[slot] = track = _Track(writer.prompt(starts[slot]))
+            if len(track) > room:
                 raise DialogymError(
-                    f"A prompt has {len(track)} tokens, and the model has room for {sampler.room} before a turn. "
+                    f"A prompt has {len(track)} tokens, and the model has room for {room} before a turn. "
                     "Shorten it, or lower max_completion_length."
                 )
-            track.add(sampler.ends[:1])  # the partner spoke first and left no room, and TRL wants some completion
+            track.add(writer.ends[:1])  # the partner spoke first and left no room, and TRL wants some completion
             rewards[[slot]] = talks.end([slot])
         while slots := talks.waiting():
-            rewards[slots] += talks.say(slots, sampler.speak([tracks[slot] for slot in slots]))
+            prompts = [tracks[slot].prompt + tracks[slot].ids for slot in slots]
+            chances = _Chances(writer.sampling["temperature"])
+            written = writer.write(model, prompts, logits_processor=[chances])
+            for slot, ids, log_probabilities in zip(slots, written, chances.of(written), strict=True):
+                tracks[slot].add(ids, log_probabilities)
+            thoughts, texts = zip(*map(writer.template.split, prompts, written), strict=True)
+            rewards[slots] += talks.say(slots, texts, written, thoughts, [*map(writer.is_cut, written)])
             full = []
             for slot in talks.waiting():
-                heard = sampler.bridge(tracks[slot], talks.slots[slot].dialogue[-1]["content"])
-                if len(tracks[slot]) + len(heard) > sampler.room:
+                heard = _bridge(writer, tracks[slot], talks.slots[slot].dialogue[-1]["content"])
+                if len(tracks[slot]) + len(heard) > room:
                     full.append(slot)
                 else:
                     tracks[slot].add(heard)
@@ -113,40 +122,12 @@ class TrlEnvironment:
         return tracks, rewards
 
 
-class _Sampler:
-    """Extends each track by ids. Encoding the whole talk again would not give the ids that were sampled."""
-
-    def __init__(self, model: Any, trainer: Any) -> None:
-        self.model, self.trainer, self.tokenizer = model, trainer, trainer.processing_class
-        self.config = trainer.generation_config
-        self.ends = np.atleast_1d(self.config.eos_token_id).tolist()
-        self.room = getattr(model.config, "max_position_embeddings", np.inf) - self.config.max_new_tokens
-
-    def template(self, messages: Sequence[dict[str, Any]]) -> str:
-        options = {"chat_template": self.trainer.chat_template, **self.trainer.chat_template_kwargs}
-        return self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True, **options)
-
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False)
-
-    def bridge(self, track: _Track, text: str) -> list[int]:
-        """What the template puts between two of the agent's turns: the end of one, and the partner's `text`."""
-        turns = (("user", "Hello."), ("assistant", _MARK), ("user", text))
-        ids = self.encode(self.template([{"role": role, "content": said} for role, said in turns]).partition(_MARK)[2])
-        return ids[1:] if track.ids[-1] in self.ends and ids[:1] == track.ids[-1:] else ids
-
-    @torch.no_grad()
-    def speak(self, tracks: Sequence[_Track]) -> list[str]:
-        rows = {"input_ids": [track.prompt + track.ids for track in tracks]}
-        inputs = self.tokenizer.pad(rows, padding_side="left", return_tensors="pt").to(self.model.device)
-        chances = _Chances(self.config.temperature)
-        sampled = self.model.generate(**inputs, generation_config=self.config, logits_processor=[chances])
-        new, texts = sampled[:, inputs["input_ids"].shape[1] :].tolist(), []
-        for track, ids, log_probabilities in zip(tracks, new, chances.of(sampled), strict=True):
-            length = next((place + 1 for place, token in enumerate(ids) if token in self.ends), len(ids))
-            track.add(ids[:length], log_probabilities[:length])
-            texts.append(self.tokenizer.decode(ids[:length], skip_special_tokens=True).strip())
-        return texts
+def _bridge(writer: TrlModel, track: _Track, text: str) -> list[int]:
+    """What the template puts between two of the agent's turns: the end of one, and the partner's `text`."""
+    turns = (("user", "Hello."), ("assistant", _MARK), ("user", text))
+    whole = writer.template.rendered([{"role": role, "content": said} for role, said in turns])
+    ids = writer.tokenizer.encode(whole.partition(_MARK)[2], add_special_tokens=False)
+    return ids[1:] if track.ids[-1] in writer.ends and ids[:1] == track.ids[-1:] else ids
 
 
 class _Chances:
@@ -158,14 +139,15 @@ class _Chances:
         self._noted: list[Tensor] = []
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        self._note(ids)
+        self._note(ids[:, -1:])
         self._last = (scores / self.temperature).log_softmax(-1)
         return scores
 
-    def of(self, ids: Tensor) -> list[list[float]]:
-        self._note(ids)
-        return torch.cat(self._noted, 1).tolist()
+    def of(self, written: list[list[int]]) -> list[list[float]]:
+        """The last step's tokens have not been seen yet. A row that had ended by then drops its entry."""
+        self._note(torch.tensor([ids[-1:] for ids in written]))
+        return [row[: len(ids)] for row, ids in zip(torch.cat(self._noted, 1).tolist(), written, strict=True)]
 
-    def _note(self, ids: Tensor) -> None:
+    def _note(self, tokens: Tensor) -> None:
         if self._last is not None:
-            self._noted.append(self._last.gather(1, ids[:, -1:]))
+            self._noted.append(self._last.gather(1, tokens.to(self._last.device)))

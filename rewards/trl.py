@@ -10,10 +10,14 @@ from typing import Any
 from dialogym import processes
 from dialogym.awaiting import awaited
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.thoughts import split_thought
+from dialogym.models.trl import TrlModel
 from dialogym.plugins import name_of
 from dialogym.rewards.episodes import Episodes, Reward, Training
 from dialogym.rewards.mix import Mix, RewardSpec, open_reward, parse_terms
 from dialogym.rewards.texts import dialogue_episodes
+
+_REASONING = ("reasoning_content", "thinking")
 
 
 def to_trl(reward: RewardSpec, run: str | None = None, **settings: Any) -> Callable[..., list[float | None]]:
@@ -24,6 +28,8 @@ def to_trl(reward: RewardSpec, run: str | None = None, **settings: Any) -> Calla
 class _RewardFunction:
     """It pickles without its models, which the other process opens for itself."""
 
+    _writer: TrlModel | None = None
+
     def __init__(self, reward: RewardSpec, **settings: Any) -> None:
         self._settings: dict[str, Any] = settings | {"reward": parse_terms(reward)}
         self.__name__ = "+".join(term.name for term in self._mix.terms)  # TRL logs it under this name
@@ -33,7 +39,7 @@ class _RewardFunction:
         return open_reward(**self._settings)[0]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_mix"}
+        return {name: value for name, value in vars(self).items() if name not in ("_mix", "_writer")}
 
     def __call__(
         self,
@@ -48,17 +54,44 @@ class _RewardFunction:
         columns = {name: column for name, column in columns.items() if _has_length(column, len(prompts))}
         if "reference" in columns:
             columns["reference"] = [_reply(r)[-1]["content"] if _is_chat(r) else r for r in columns["reference"]]
-        dialogues = [
-            Dialogue([*as_dialogue(prompt), *_reply(completion)], {name: cells[row] for name, cells in columns.items()})
-            for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
-        ]
+        # TRL's decoding drops the marks of reasoning, and this method is all that it passes of the trainer.
+        trainer = getattr(log_metric, "__self__", None)
+        if self._writer is None or self._writer.trainer is not trainer:
+            self._writer = TrlModel(trainer) if hasattr(trainer, "eos_token_ids") else None
+        written = [[]] * len(prompts) if completion_ids is None else completion_ids
+        dialogues, thoughts = [], []
+        for row, (prompt, completion, ids) in enumerate(zip(prompts, completions, written, strict=True)):
+            thought, said = self._parted(prompt, completion, ids)
+            dialogues.append(
+                Dialogue([*as_dialogue(prompt), *said], {name: cells[row] for name, cells in columns.items()})
+            )
+            thoughts.append(thought)
+        cut = [*map(self._writer.is_cut, written)] if self._writer else None
         mix.training.begin(getattr(trainer_state, "global_step", 0), getattr(trainer_state, "max_steps", 0) or 1)
-        total, terms = mix.score(dialogue_episodes(dialogues, mix.resources, completion_ids))
+        total, terms = mix.score(
+            dialogue_episodes(dialogues, mix.resources, completion_ids, thoughts=thoughts, cut=cut)
+        )
         means = {f"reward/{name}": float(values.nanmean()) for name, values in terms.items() if len(terms) > 1}
         if log_metric:
             for name, mean in (means | mix.training.figures()).items():
                 log_metric(name, mean)
         return [None if math.isnan(value) else value for value in total.tolist()]
+
+    def _parted(self, prompt: Any, completion: Any, ids: Sequence[int]) -> tuple[str, list[dict[str, Any]]]:
+        """A completion's reasoning, and its messages without that. One that TRL has parsed has the two apart."""
+        messages = completion if _is_chat(completion) else [{"role": "assistant", "content": completion or ""}]
+        thoughts = [message.get(key) for message in messages for key in _REASONING]
+        if self._writer and len(messages) == 1 and not any([*thoughts, messages[0].get("tool_calls")]):
+            prompt_ids = self._writer.prompt(prompt if isinstance(prompt, str) else as_dialogue(prompt))
+            thought, reply = self._writer.template.split(prompt_ids, ids)
+            if thought:
+                return thought, _reply(reply)
+        said = as_dialogue(messages, "A completion")
+        for message in said:
+            if message["role"] == "assistant":
+                thought, message["content"] = split_thought(message["content"])
+                thoughts.append(thought)
+        return "\n".join(filter(None, thoughts)), _reply(said)
 
 
 def _has_length(column: Any, length: int) -> bool:
@@ -82,17 +115,22 @@ def _reply(completion: Any) -> list[dict[str, Any]]:
 def from_trl(reward_func: Callable[..., Any], conversational: bool = False) -> Reward:
     """A Dialogym reward. With `conversational`, prompts and completions are lists of chat messages.
 
-    TRL's None, for a sample that the function does not apply to, counts as 0.
+    As in TRL, None counts as 0 beside another reward's number, and leaves an episode unscored if there is none.
+    The completions have no reasoning in their text. A chat message has it under `reasoning_content`.
     """
     parameters = inspect.signature(reward_func).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
-    def reward(episodes: Episodes) -> list[float]:
+    def reward(episodes: Episodes) -> list[float | None]:
         prompts: Sequence[Any] = episodes.queries
         completions: Sequence[Any] = episodes.responses
         if conversational:
             dialogues = episodes.dialogues
-            prompts, completions = [messages[:-1] for messages in dialogues], [messages[-1:] for messages in dialogues]
+            prompts = [messages[:-1] for messages in dialogues]
+            completions = [
+                [messages[-1] | ({"reasoning_content": thought} if thought else {})]
+                for messages, thought in zip(dialogues, episodes.thoughts, strict=True)
+            ]
         arguments = {
             **episodes.extras,
             **({"reference": _References(episodes)} if episodes.has("references") else {}),
@@ -106,9 +144,10 @@ def from_trl(reward_func: Callable[..., Any], conversational: bool = False) -> R
         values = awaited(
             reward_func(**{name: arguments[name] for name in arguments if takes_all or name in parameters})
         )
-        return [0.0 if value is None else value for value in values]
+        return list(values)
 
     reward.__name__ = name_of(reward_func)
+    reward.may_abstain = True  # type: ignore[attr-defined]
     return reward
 
 

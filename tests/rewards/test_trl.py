@@ -52,7 +52,29 @@ def test_a_trl_function_may_be_async_and_take_what_trl_gives():
     mix = Mix(from_trl(functools.partial(scheduled, scale=2)))
     mix.training.begin(3, 10)
     scores = mix.score(Episodes(queries=["?", "?"], responses=["4", "5"], extras={"answer": ["4", "4"]}))
-    assert (scores.terms["scheduled"].tolist(), mix.training.figures()) == ([6, 0], {"logged/hits": 0.5})
+    assert (scores.total.nan_to_num(-1).tolist(), mix.training.figures()) == ([6, -1], {"logged/hits": 0.5})
+
+
+def test_none_is_unscored_only_where_every_function_gives_it():
+    episodes = Episodes(queries=["?"] * 3, responses=["a", "b", "c"])
+    first, second = from_trl(lambda completions: [None, -2, None]), from_trl(lambda completions: [None, None, 3])
+    assert Mix(first)(episodes).nan_to_num(99).tolist() == [99, -2, 99]
+    assert Mix([first, (second, 2)])(episodes).nan_to_num(99).tolist() == [99, -2, 6]
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "<think>Floor 40.</think>I ask 90.",
+        [{"role": "assistant", "content": "Floor 40.</think>I ask 90."}],
+        [{"role": "assistant", "reasoning_content": "Floor 40.", "content": "I ask 90."}],
+        [CALL | {"thinking": "Floor 40."}, TOOL, {"role": "assistant", "content": "I ask 90."}],
+    ],
+)
+def test_reasoning_passes_through_both_adapters_apart_from_the_reply(completion):
+    seen = []
+    to_trl(from_trl(lambda completions: seen.extend(completions) or [0], conversational=True))([[USER]], [completion])
+    assert seen == [[{"role": "assistant", "content": "I ask 90.", "reasoning_content": "Floor 40."}]]
 
 
 def test_the_trainers_state_passes_through_both_adapters():

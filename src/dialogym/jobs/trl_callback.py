@@ -1,9 +1,10 @@
 """The verdict on a model that TRL trains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from functools import wraps
 from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from dialogym.corpus.prompts import read_prompts
 from dialogym.errors import DialogymError, import_extra
 from dialogym.files import read_json, write_json
 from dialogym.jobs.scoring import scored
+from dialogym.models.trl import TrlModel
+from dialogym.plugins import name_of
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import PlainLines
 from dialogym.reports.report import Report
@@ -22,7 +25,7 @@ from dialogym.rewards.mix import Mix, RewardSpec
 from dialogym.rewards.trl import from_trl
 from dialogym.stages.text_replies import side_of
 from dialogym.verdict.replies import Replies
-from dialogym.verdict.verdict import LIVE_ERRORS, judge
+from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -55,6 +58,7 @@ class VerdictCallback(TrainerCallback):
         if min(check_every, check_queries) < 1:
             raise DialogymError("check_every and check_queries must be 1 or more.")
         self._trainer, self._check_every, self._check_queries = trainer, check_every, check_queries
+        self._writer = TrlModel(trainer)
         self._is_chat = not isinstance(next(iter(trainer.train_dataset))["prompt"], str)
         self._prompts = read_prompts(trainer.eval_dataset if prompts is None else prompts)
         self._mix = Mix(self._own_reward() if reward is None else reward)
@@ -69,7 +73,20 @@ class VerdictCallback(TrainerCallback):
         functions, weights = self._trainer.reward_funcs, self._trainer.reward_weights.tolist()
         if any(isinstance(function, torch.nn.Module) for function in functions):
             raise DialogymError("The trainer has a reward model. Give reward, such as 'classifier(model=\"NAME\")'.")
-        return [(from_trl(each, self._is_chat), weight) for each, weight in zip(functions, weights, strict=True)]
+        rewards = (from_trl(self._as_in_training(function), self._is_chat) for function in functions)
+        return [*zip(rewards, weights, strict=True)]
+
+    def _as_in_training(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """It gets the completions that TRL would give it, so that one which pays for reasoning agrees with the log."""
+        unlogged = MethodType(lambda *_, **__: None, self._trainer)  # by which `to_trl` finds the trainer
+
+        @wraps(function, updated=())
+        def call(**given: Any) -> Any:
+            completions = [*map(self._writer.completion, given["prompts"], given["completion_ids"])]
+            return function(**given | {"completions": completions, "log_metric": unlogged})
+
+        call.__name__ = name_of(function)
+        return call
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A resumed training is compared with the model that it first began from."""
@@ -93,54 +110,32 @@ class VerdictCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         after = self._sample(self._prompts, "Sample replies after training")
-        self.report = Report(judge(self._replies(self._before), self._replies(after)))
+        self.report = Report(
+            judge(self._replies(self._before), self._replies(after)), reward=reward_name(self._mix.terms)
+        )
         if state.is_world_process_zero:
             write_json(Path(args.output_dir, "verdict.json"), self.report)
             print_report(self.report)
 
     def _replies(self, ids: list[list[int]]) -> Replies:
-        texts = self._trainer.processing_class.batch_decode(ids, skip_special_tokens=True)
-        replies = scored(side_of(self._prompts[: len(ids)], texts, "The model"), self._mix, response_ids=ids)
-        return replace(replies, cut=np.array([row[-1] not in self._ends for row in ids]))
+        prompts, cut = self._prompts[: len(ids)], [*map(self._writer.is_cut, ids)]
+        thoughts, texts = zip(*map(self._writer.template.split, map(self._ids_of, prompts), ids), strict=True)
+        replies = scored(side_of(prompts, texts, "The model"), self._mix, response_ids=ids, thoughts=thoughts, cut=cut)
+        return replace(replies, cut=np.array(cut))
 
-    @property
-    def _ends(self) -> list[int]:
-        tokenizer, config = self._trainer.processing_class, self._trainer.model.generation_config
-        return [int(end) for end in np.append(config.eos_token_id, tokenizer.eos_token_id) if end is not None]
-
-    @torch.no_grad()
     def _sample(self, prompts: Sequence[Dialogue], stage: str) -> list[list[int]]:
         """With the same chance each time, and without using up the training's. Every process takes part."""
-        trainer, ends, rows = self._trainer, self._ends, []
-        args, tokenizer, was_training = trainer.args, trainer.processing_class, trainer.model.training
-        unwrapped = import_extra("trl.models", "trl").unwrap_model_for_generation
-        sampling = {"do_sample": True, "temperature": args.temperature, "top_p": args.top_p, "top_k": args.top_k or 0}
+        rows, was_training = [], self._trainer.model.training
         self._progress.start(stage, len(prompts))
-        with unwrapped(trainer.model_wrapped, trainer.accelerator) as model, torch.random.fork_rng():
+        with self._writer.unwrapped() as model, torch.random.fork_rng():
             model.eval()
             for start in range(0, len(prompts), _BATCH):
-                texts = [self._text_of(prompt) for prompt in prompts[start : start + _BATCH]]
-                inputs = tokenizer(
-                    texts, padding=True, padding_side="left", add_special_tokens=not self._is_chat, return_tensors="pt"
-                ).to(args.device)
-                torch.manual_seed(args.seed + start)
-                written = model.generate(
-                    input_ids=inputs.input_ids,
-                    attention_mask=inputs.attention_mask,
-                    max_new_tokens=args.max_completion_length,
-                    eos_token_id=ends,
-                    pad_token_id=tokenizer.pad_token_id,
-                    **sampling,
-                )
-                for row in written[:, inputs.input_ids.shape[1] :].tolist():
-                    rows.append(row[: len([*takewhile(lambda token: token not in ends, row)]) + 1])
-                self._progress.advance(len(texts))
+                batch = [*map(self._ids_of, prompts[start : start + _BATCH])]
+                torch.manual_seed(self._trainer.args.seed + start)
+                rows += self._writer.write(model, batch)
+                self._progress.advance(len(batch))
             model.train(was_training)
         return rows
 
-    def _text_of(self, prompt: Dialogue) -> str:
-        if not self._is_chat:
-            return "\n".join(turns_of(prompt))
-        options = self._trainer.args.chat_template_kwargs or {}
-        template = self._trainer.processing_class.apply_chat_template
-        return template(list(prompt), tokenize=False, add_generation_prompt=True, **options)
+    def _ids_of(self, prompt: Dialogue) -> list[int]:
+        return self._writer.prompt(prompt if self._is_chat else "\n".join(turns_of(prompt)))
