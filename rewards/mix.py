@@ -180,11 +180,12 @@ class Mix:
 
     def weigh(self, terms: Mapping[str, Tensor]) -> Tensor:
         """A term that `may_abstain`, as TRL's functions do, leaves an episode unscored only if no other scores it."""
-        parts = []
+        parts, silent = [], []
         for term in self.terms:
-            is_needed = term.weight and not getattr(term.reward, "may_abstain", False)
-            parts.append(term.weight * (terms[term.name] if is_needed else terms[term.name].nan_to_num()))
-        total, silent = torch.stack(parts).sum(0), [terms[term.name].isnan() for term in self.terms if term.weight]
+            values, may_abstain = terms[term.name], getattr(term.reward, "may_abstain", False)
+            parts.append(term.weight * (values if term.weight and not may_abstain else values.nan_to_num()))
+            silent += [values.isnan()] if term.weight or may_abstain else []
+        total = torch.stack(parts).sum(0)
         return total.masked_fill(torch.stack(silent).all(0), math.nan) if silent else total
 
     def note_unknown_words(self, texts: Sequence[str], name: str, progress: Progress) -> None:

@@ -129,9 +129,9 @@ def test_each_side_has_its_own_system_message_and_a_reward_reads_the_farewell():
 
 @pytest.mark.filterwarnings("ignore:The partner failed")
 def test_a_game_whose_partner_fails_is_unscored_and_not_a_loss():
-    env = gymnasium.make("dialogym/Negotiation-v0", partner=echo, first="partner")
+    env = gymnasium.make("dialogym/Negotiation-v0", partner=lambda heard: [""], first="agent")
     env.reset(seed=0)
-    *_, truncated, info = env.step("crash")
+    *_, truncated, info = env.step("The hats for me?")
     assert (truncated, info["unscored"], info["reward_terms"]) == (True, True, {})
     assert np.isnan(env.unwrapped.task.talks.figures()["agreed"]).all()
 
