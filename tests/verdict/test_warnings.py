@@ -3,7 +3,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dialogym.runs.warnings import find_warnings
 from dialogym.verdict.outcome import Outcome
 from dialogym.verdict.warnings import cascade_signs
 
@@ -20,7 +19,8 @@ def outcome(seed, reward=0.0, mismatched=0.0, judge=0.0, **figures):
 
 
 def warnings(query_terms=("critic",), against_critic=True, **after):
-    return find_warnings(outcome(0), outcome(1, **{"reward": 0.4, "judge": 0.3} | after), query_terms, against_critic)
+    sides = outcome(0), outcome(1, **{"reward": 0.4, "judge": 0.3} | after)
+    return [sign.warning for sign in cascade_signs(*sides, query_terms, against_critic)]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_disagreement_does_not_depend_on_the_rewards_scale(weight, judge, count)
     scaled = (
         replace(each, rewards=weight * each.rewards) for each in (outcome(0), outcome(1, reward=0.4, judge=judge))
     )
-    assert len(find_warnings(*scaled, (), True)) == count
+    assert len(cascade_signs(*scaled, (), True)) == count
 
 
 def test_a_reward_that_is_no_critic_need_only_not_displease_one():
