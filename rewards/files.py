@@ -12,7 +12,7 @@ from dialogym.corpus import readers
 from dialogym.corpus.dialogues import turns_of
 from dialogym.corpus.formats import rows as formats
 from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, first_of
-from dialogym.corpus.formats.messages import listed, spelled_messages
+from dialogym.corpus.formats.messages import listed, spelled_reply
 from dialogym.errors import DialogymError
 from dialogym.metrics.resampling import bootstrap_interval
 from dialogym.metrics.significance import spearman
@@ -47,9 +47,10 @@ class Row:
         values = {name: cell for name, cell in row.values.items() if cell != "" or name == "response"}
         if isinstance(listed(values.get("context")), str):
             raise DialogymError(f'{place}: "context" must be a list of texts. Call one text "query".')
-        if row.field not in _PROMPTS or not (turns := turns_of(row.chat())):
+        turns = turns_of(row.chat()) if row.field in _PROMPTS else []
+        if not turns or (row.field == "context" and not any(turns)):
             raise DialogymError(f'{place}: there is neither a "query" nor a "context" with a turn in it.')
-        if spelled_messages(values.get("response")) or ("response" not in values and _has_reply(row)):
+        if spelled_reply(values.get("response")) or ("response" not in values and _has_reply(row)):
             values["response"] = row.thread()[-1].text
         unset = {name: cell for name, cell in value.items() if cell is None and name.lower() not in _PROMPTS}
         return cls(place, turns, values, row.columns("response", "context") | unset)

@@ -97,6 +97,7 @@ def test_which_of_several_columns_is_the_reply(write, row):
     [
         ("a.jsonl", [{"instruction": "In French.", "instances": [{"input": "Night"}]} | REPLIES], '"instances"'),
         ("a.jsonl", [{"prompt": "Be kind.", "query": "Hi"} | REPLIES], '"prompt" or "query"'),
+        ("a.jsonl", ["\0"], "Save it as UTF-8"),
         ("a.jsonl", [{"query": "a", "After": "b"} | REPLIES], "two columns are called after"),
         ("a.jsonl", ['{"query": "a", "after": "b", "after": "c"}'], "two keys are called 'after'"),
         ("a.csv", [f"query,{','.join(REPLIES)},After", "a,b,c,d,e,f,g"], "line 1: two columns are called after"),
@@ -116,6 +117,26 @@ def test_a_prompt_may_end_with_a_tools_result():
     listed, named, whole = read_prompts([messages, {"messages": messages}, answered])
     assert listed == named == messages
     assert (whole, whole.extras) == (said("Weather?"), {"reference": "It rains."})
+
+
+def test_a_call_and_its_result_in_parts_are_kept():
+    call, result = {"type": "tool_use", "name": "sky", "input": {}}, {"type": "tool_result", "content": "Rain"}
+    (prompt,) = read_prompts([{"messages": said("Weather?", [call], [result])}])
+    assert prompt[1]["tool_calls"][0]["function"] == {"name": "sky", "arguments": {}}
+    assert (prompt[2]["role"], json.loads(prompt[2]["content"])) == ("tool", [result])
+
+
+@pytest.mark.parametrize("reply", ['{"role": "admin", "text": "x"}', '["a", "b"]'])
+def test_a_reply_that_is_other_json_is_that_text(write, reply):
+    file = write("a.jsonl", {"query": "q", "response": reply, "before": reply, "after": reply})
+    assert pairs(file) == [["q", reply]]
+    assert files.read_rows(file)[0].text("response") == reply
+    assert read_sides(file)["after"].conversations == [said("q", reply)]
+
+
+def test_a_table_of_replies_named_txt_is_told_its_format(write):
+    with pytest.raises(DialogymError, match="CSV or TSV"):
+        read_sides(write("a.txt", "query,before,after", "a,b,c"))
 
 
 def test_the_case_of_a_header_does_not_matter(write):

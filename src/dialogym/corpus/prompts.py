@@ -39,8 +39,7 @@ def read_prompts(source: str | os.PathLike[str] | Iterable[Any], system_prompt: 
 def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
     if not isinstance(value, Mapping):
         own = getattr(value, "extras", {})
-        messages = as_dialogue(_as_json(value, place) if not isinstance(value, str) else value, place)
-        row = Row(place, {"prompt": list(messages)})
+        row = Row(place, {"prompt": as_dialogue(value if isinstance(value, str) else _as_json(value, place), place)})
     else:
         row = Row(place, _as_json(dict(value), place))
         own = row.columns(*(name for name in _PROMPTS[:2] if is_empty(row.values.get(name))))

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -282,7 +282,7 @@ def read_rows(
     files = [StandardInput(path) if source == "-" else Source(path)]  # it may be a pipe
     if path.is_dir() or path.suffix.lower() == ".zip":  # with a format, no two files pair up
         files = [item.sources[0] for item in find_inputs(CorpusSettings(data=[str(path)], format="jsonl"))]
-    for file in files:
+    for file in (replace(file, has_flags=False) for file in files):
         yield from ((f"{file}, {place}", row) for place, row in _rows_of_file(file, columns, as_texts))
 
 
@@ -295,9 +295,9 @@ def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Itera
         return structured.rows_in_memory(structured.json_value(file), columns, file)
     if kind in ("parquet", "arrow"):
         return structured.arrow_records(file, kind)
-    if kind is None and as_texts:
-        return _texts(file, columns)
-    if kind in (None, "jsonl") or not (first := file.first_lines(1)):
+    if kind is None:
+        return _rows_by_line(file, columns, as_texts)
+    if kind == "jsonl" or not (first := file.first_lines(1)):
         return structured.json_lines_records(file)
     advice = f'Start the file with a header that has "{columns[0]}"'
     advice += ", or save one text on each line of a .txt file." if as_texts else "."
@@ -306,14 +306,16 @@ def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Itera
     return tables.table_records(file, header, kind, () if as_texts else _NUMBERS)
 
 
-def _texts(file: Source, columns: Sequence[str]) -> Iterator[Record]:
-    lines = ((f"line {number}", line) for number, line in file.lines() if line.strip())
-    first = list(islice(lines, 10))
-    if first and _JSON_START.match(first[0][1].strip()):
+def _rows_by_line(file: Source, columns: Sequence[str], as_texts: bool) -> Iterator[Record]:
+    """The file is opened once, since it may be a pipe."""
+    rest = (item for item in file.lines() if item[1].strip())
+    first = list(islice(rest, 10))
+    is_json = bool(first and _JSON_START.match(first[0][1].strip()))
+    if is_json and as_texts:
         raise DialogymError(f"{file} holds JSON or JSON Lines, not a text on each line. End its name in .json.")
-    if tables.looks_like_table([line for _, line in first], columns):
+    if not is_json and tables.looks_like_table([line for _, line in first], columns):
         raise DialogymError(
-            f"{file} is a CSV or TSV table, not a text on each line. End its name in .csv or .tsv, with a header "
-            f'that has "{columns[0]}".'
+            f'{file} seems to be a CSV or TSV table. Save it as .csv or .tsv, with a header that has "{columns[0]}".'
         )
-    return chain(first, lines)
+    lines = chain(first, rest)
+    return ((f"line {n}", line) for n, line in lines) if as_texts else structured.json_lines_records(file, lines)

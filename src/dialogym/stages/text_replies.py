@@ -7,7 +7,7 @@ import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
 from dialogym.corpus.formats.fields import CHATS, EARLIER, PROMPTS, field_name
-from dialogym.corpus.formats.messages import is_empty, listed, messages_in, spelled_messages
+from dialogym.corpus.formats.messages import is_empty, listed, messages_in, spelled_reply
 from dialogym.corpus.formats.rows import Row, number_in
 from dialogym.corpus.readers import read_rows
 from dialogym.errors import DialogymError
@@ -45,7 +45,7 @@ def read_sides(path: str) -> dict[str, Side]:
             if moment not in row.values:
                 raise DialogymError(f'{place}: "{moment}" is missing. Give the reply from {moment} training.')
             own = sided[moment]
-            said = listed(own.get("conversation")) or spelled_messages(row.values[moment]) or row.values[moment]
+            said = listed(own.get("conversation")) or spelled_reply(row.values[moment]) or row.values[moment]
             extras = columns | own | stored | ({"reward": own["reward"]} if "reward" in own else {})
             side.prompts.append(prompt)
             side.conversations.append(continued(Dialogue(prompt, extras), said, f'{place}, "{moment}"'))

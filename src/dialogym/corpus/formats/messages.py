@@ -58,7 +58,7 @@ def listed(cell: Any) -> Any:
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         for parse in (json.loads, *(() if _UNJOINED.search(cell) else (_printed_list,))):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(found := parse(cell.strip()), list) or is_message(found):
+                if isinstance(found := parse(cell.strip()), list) or _is_reply([found]):
                     return found if isinstance(found, list) else [found]
     return cell
 
@@ -72,10 +72,14 @@ def is_message(value: Any) -> bool:
     return bool(first_of((*TEXTS, "tool_calls"), names) and first_of(SPEAKERS, names))
 
 
-def spelled_messages(cell: Any) -> list[Any] | None:
-    """Any other list that a text spells out, such as a model's answer in JSON, is that text."""
-    found = listed(cell)
-    return found if isinstance(found, list) and found and all(map(is_message, found)) else None
+def _is_reply(items: Any) -> bool:
+    is_chat = isinstance(items, list) and bool(items) and all(map(is_message, items))
+    return is_chat and any(speaker_of(row_of(item))[1] == "assistant" for item in items)
+
+
+def spelled_reply(cell: Any) -> list[Any] | None:
+    """The messages that a reply's cell spells out. Any other JSON, such as a model may write, is the reply's text."""
+    return found if _is_reply(found := listed(cell)) else None
 
 
 def messages_in(value: Any) -> list[Any] | None:
@@ -89,7 +93,8 @@ def messages_in(value: Any) -> list[Any] | None:
         return [{"role": role, "content": text.strip()} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     if "__eot__" in value:
         return [*map(without_end_marks, value.strip().removesuffix("__eot__").split("__eot__"))]
-    return spelled_messages(value)
+    found = listed(value)
+    return found if isinstance(found, list) and found and all(map(is_message, found)) else None
 
 
 def without_end_marks(text: str) -> str:
@@ -254,9 +259,14 @@ def _varies(rows: Sequence[tuple[str, Cells]], key: str) -> bool:
 
 def _utterance(row: Cells, speaker_keys: Sequence[str], place: str) -> Utterance:
     speaker, role = speaker_of(row, speaker_keys)
-    if role == "aside" and isinstance(output := row.get("content"), dict):
-        row = row | {"content": json.dumps(output, ensure_ascii=False, default=str)}
+    content = row.get("content")
+    if role == "aside" and (isinstance(content, dict) or (content and not content_of(row, place))):
+        row = row | {"content": json.dumps(content, ensure_ascii=False, default=str)}
     tools = {key: row[key] for key in ("tool_calls", "function_call", "tool_call_id") if row.get(key)}
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and part.get("type") == "tool_use":  # as Anthropic's protocol has a call
+            call = {"name": part.get("name"), "arguments": part.get("input")}
+            tools["tool_calls"] = [*tools.get("tool_calls", ()), {"type": "function", "function": call}]
     return Utterance(text_of(content_of(row, place), place), speaker, role, is_good=_is_good(row, role), tools=tools)
 
 

@@ -30,6 +30,8 @@ class Source:
     member: str = ""
     """Its name within `file`, where that is a zip."""
     encoding: str = "utf-8"
+    has_flags: bool = True
+    """Whether the command has `--encoding` for this file."""
     facts: dict[str, str] = field(default_factory=dict, compare=False)
     """How it was read, which `data` shows."""
     passed_over: Counter[str] = field(default_factory=Counter, compare=False)
@@ -118,7 +120,7 @@ class Source:
         cause = "it holds NUL bytes, as UTF-16 and binary files do" if "\0" in line else None
         return DialogymError(
             f"{self}, {place}: {cause or f'this is not {self.encoding.upper()} text'}. "
-            "Save it as UTF-8; for a corpus, --encoding names another."
+            f"Save it as UTF-8{'; for a corpus, --encoding names another' * self.has_flags}."
         )
 
 

@@ -19,8 +19,9 @@ MOST_JSON_SIZE = 2_000_000_000
 _FIRST_ITEMS = 20  # a messenger's export may start with notices that have no speaker
 
 
-def json_lines_records(source: Source) -> Iterator[Record]:
-    return ((f"line {number}", _parsed(line, source, number)) for number, line in source.lines() if line.strip())
+def json_lines_records(source: Source, lines: Iterable[tuple[int, str]] | None = None) -> Iterator[Record]:
+    """`lines` are those of a stream that has been begun."""
+    return ((f"line {n}", _parsed(line, source, n)) for n, line in lines or source.lines() if line.strip())
 
 
 def json_value(source: Source) -> Any:
