@@ -43,7 +43,7 @@ class Setup:
 
     def __init__(self, start: Launch, settings: LearnSettings, given: Mapping[str, Any]) -> None:
         self.folder, self.settings, shown = start.folder, settings, start.display
-        self.pinned: dict[str, str] = {}
+        self.pinned: dict[str, Any] = {}
         """What `learn.json` keeps so that the policy opens again as it was: the model's `revision`, and `today`."""
         is_given = "prompts" in given or "prompts" in start.chosen
         if start.is_resumed:
