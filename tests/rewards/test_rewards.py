@@ -209,5 +209,5 @@ def test_a_trl_function_serves_as_a_reward(resources):
         return [len(completion[0]["content"]) for completion in completions]
 
     episodes = text_episodes(resources, ["hi", "hi"], responses=["I love tea", ""], contexts=[["before"], []])
-    terms = Mix([from_trl(tokens), from_trl(roles, conversational=True)]).score(episodes).terms
-    assert {name: values.tolist() for name, values in terms.items()} == {"tokens": [3, 0], "roles": [10, 0]}
+    total, terms = Mix([from_trl(tokens), from_trl(roles, conversational=True)]).score(episodes)
+    assert (total.tolist(), terms["roles"].tolist(), terms["tokens"].isnan().tolist()) == ([13, 0], [10, 0], [0, 1])
