@@ -1,10 +1,6 @@
-"""What REINFORCE subtracts from the reward.
+"""What REINFORCE subtracts from the reward, and the running normalisation of the reward's terms."""
 
-A baseline is a callable from `Groups` to a tensor that broadcasts to [queries, samples]. The gradient is
-unbiased as long as an episode's baseline does not depend on that episode's own actions.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from dialogym import processes
-from dialogym.agents.objectives import others_lead
+from dialogym.agents.algorithms import others_lead
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure, load_callable
 from dialogym.rewards.episodes import Episodes
 from dialogym.settings import ReinforceSettings
+
+# What REINFORCE subtracts from the reward.
+# A baseline is a callable from `Groups` to a tensor that broadcasts to [queries, samples]. The gradient is unbiased as
+# long as an episode's baseline does not depend on that episode's own actions.
 
 
 @dataclass(frozen=True)
@@ -151,3 +151,42 @@ def advantages(baseline: Baseline, name: str, groups: Groups) -> Tensor:
             f"starting {values.flatten()[:3].tolist()}."
         )
     return (rewards - (values[:, None] if values.ndim == 1 else values)) * scored
+
+
+_DECAY = 0.99
+
+
+class Normalizer:
+    """Standardises each term by its mean and deviation over the last hundred steps or so.
+
+    Only the first step is scaled by its own figures, which would otherwise bias the gradient.
+    """
+
+    def __init__(self) -> None:
+        self._moments: dict[str, Tensor] = {}
+        self._weight = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    def update(self, terms: Mapping[str, Tensor]) -> None:
+        self._weight = _DECAY * self._weight + 1
+        for name, values in terms.items():
+            moments = _moments(values)
+            self._moments[name] = self._moments.get(name, moments).to(values.device).lerp(moments, 1 / self._weight)
+
+    def __call__(self, terms: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        scaled = {}
+        for name, values in terms.items():
+            mean, square = self._moments.get(name, _moments(values))
+            variance = square - mean.square()
+            # A term that has been constant has no scale yet.
+            scaled[name] = (values - mean) / torch.where(variance > 1e-12 * square, variance, 1.0).sqrt()
+        return scaled
+
+
+def _moments(values: Tensor) -> Tensor:
+    return processes.averaged(torch.stack([values.nanmean(), values.square().nanmean()]).nan_to_num())

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_masker, play_search
 from dialogym.models.decoding import search
 from dialogym.models.generators import AnyGenerator, load_generator, subwords_of
+from dialogym.models.language import TextResponder
 from dialogym.models.masker import Masker
 from dialogym.models.meaning import Retriever
 from dialogym.models.responder import State
-from dialogym.models.subwords import TextResponder
 from dialogym.models.tokens import encode, pad
 from dialogym.rewards.mix import Mix
 from dialogym.runs.folder import START, RunFolder
@@ -40,7 +39,7 @@ class Cascade:
         self.masker, self.generator = agents or starting_agents(resources)
         self._subwords = subwords_of(self.generator)
         no_examples = Examples(self._corpus, np.zeros((0, 2), dtype=np.int64), self._corpus.split("test"))
-        self._core = Core(no_examples, Mix("length", resources), self._device, self._subwords)
+        self._core = CascadeBatch(no_examples, Mix("length", resources), self._device, self._subwords)
         self._retriever = retriever or resources.retriever
 
     def answer(self, query: str) -> dict[str, str]:

@@ -7,9 +7,10 @@ import numpy as np
 
 from dialogym import processes
 from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import Turn
 from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
-from dialogym.models.turns import Trainable, Turn
+from dialogym.models.turns import Trainable
 
 
 @dataclass(frozen=True)

@@ -14,16 +14,22 @@ from dialogym.corpus.neighbours import proxy_labels
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import PAD
 from dialogym.critics.base import Critic, log_share
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_generator, play_masker, play_responses, play_search, start_generator
-from dialogym.metrics.diversity import distinct, echo_share, repeated_share, unique_share
-from dialogym.metrics.overlap import corpus_bleu, outcomes, skeleton_figures
 from dialogym.metrics.significance import Estimate
+from dialogym.metrics.wording import (
+    corpus_bleu,
+    distinct,
+    echo_share,
+    outcomes,
+    repeated_share,
+    skeleton_figures,
+    unique_share,
+)
 from dialogym.models.devices import autocast
 from dialogym.models.generators import AnyGenerator
+from dialogym.models.language import Subwords
 from dialogym.models.masker import Masker
-from dialogym.models.subwords import Subwords
 from dialogym.models.tokens import lengths
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.builtin.critic import critic_scores
@@ -55,7 +61,7 @@ class Evaluation:
     ) -> None:
         self.examples, self._judge, self._settings = examples, judge, settings
         self._progress, self._precision = SILENT, autocast(judge.device, settings.precision)
-        self._core = Core(examples, reward, judge.device, subwords)
+        self._core = CascadeBatch(examples, reward, judge.device, subwords)
         self._query_words = [tokenize(examples.corpus.query(pair)) for pair in examples.rows[:, 0]]
         corpus, pairs = examples.corpus, examples.rows[:, 0].tolist()
         self.conversations = corpus.first_turn[pairs]

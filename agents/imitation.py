@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dialogym.corpus.negotiations import Negotiation
+from dialogym.envs.negotiation.people import Negotiation
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.negotiator import END, NO_DEAL, SELECTION, SHARES, NegotiatorNetwork
 from dialogym.progress import SILENT, Progress

@@ -11,9 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from dialogym import processes
+from dialogym.agents.algorithms import Rollouts, ValueHead, advantages_of, others_lead, policy_loss, value_loss
 from dialogym.agents.conversing import Played, check_partner, play
-from dialogym.agents.objectives import ValueHead, advantages_of, others_lead, policy_loss, value_loss
-from dialogym.agents.rollouts import Rollouts
 from dialogym.agents.settings import LearnerSettings
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.envs.talks import Talks

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import Turn
 from dialogym.envs.negotiation.messages import game_of, write_choice
 from dialogym.models.negotiator import END, HEAD, IMPOSSIBLE, NO_DEAL, SELECTION, SHARES, UNKNOWN, NegotiatorNetwork
-from dialogym.models.turns import Trainable, Turn
+from dialogym.models.turns import Trainable
 from dialogym.policies.policy import copied_dialogues
 
 _Drawn = list[list[tuple[int, float]]]

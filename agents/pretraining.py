@@ -1,4 +1,4 @@
-"""Supervised pretraining of the masker (Cai et al., Eq. 7), the generator (Eq. 8) and the inverse model."""
+"""Supervised pretraining of the masker (Cai et al., Eq. 7), the generator (Eq. 8), a language model and the inverse."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,17 +11,20 @@ from torch import Tensor
 from dialogym import processes
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.neighbours import Neighbours, proxy_labels
+from dialogym.corpus.skeletons import skeleton_text
+from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import PAD
 from dialogym.errors import DialogymError
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.generator import Generator
+from dialogym.models.language import TextResponder
 from dialogym.models.masker import Masker, skeleton_loss
 from dialogym.models.store import Network
 from dialogym.models.tokens import apply_mask, lengths
 from dialogym.models.word_vectors import VECTOR_NORM, WordVectors
 from dialogym.progress import SILENT, Progress
-from dialogym.settings import PretrainerSettings, Settings
+from dialogym.settings import PretrainerSettings, Settings, TuningSettings
 
 _UNCONDITIONAL_SHARE = 0.25
 _HELD_OUT = 1000
@@ -196,3 +199,44 @@ class Pretraining:
             progress=self._progress,
             held_out_loss=(lambda: loss(held_out)) if len(held_out) else None,
         )
+
+
+_TUNING_HELD_OUT = 128
+
+
+def tune(
+    model: TextResponder,
+    corpus: Corpus,
+    pretraining: Pretraining,
+    settings: TuningSettings,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> TextResponder:
+    """On the same examples as the LSTM generator: a query and a proxy skeleton, from both kinds of retrieval."""
+    draws, lessons = pretraining.both_retrievals(rng, settings.tuning_batch)
+    rows: Iterator[np.ndarray] = (rows for rows, _ in lessons)
+    held_out = pretraining.held_out("query")[:_TUNING_HELD_OUT]
+
+    def loss(rows: np.ndarray) -> Tensor:
+        (pairs, retrieved), labels = rows.T.tolist(), proxy_labels(corpus, rows).tolist()
+        skeletons = [
+            skeleton_text(tokenize(corpus.response(p)), keep) for p, keep in zip(retrieved, labels, strict=True)
+        ]
+        state = model.start_from([*map(corpus.query, pairs)], skeletons)
+        responses = model.subwords.encode([*map(corpus.response, pairs)], model.device)
+        return -model.likelihood(state, responses).mean() / pretraining.tokens
+
+    fit(
+        model.unfreeze(),
+        autocast(model.device, settings.precision)(lambda: loss(next(rows))),
+        draws,
+        stage="Tune the language model",
+        steps=settings.tuning_steps,
+        rate=settings.tuning_rate,
+        pretrained=model.pretrained_parameters(),
+        weight_decay=0.0,
+        clip_norm=settings.clip_norm,
+        progress=progress,
+        held_out_loss=lambda: loss(held_out),
+    )
+    return model

@@ -1,11 +1,8 @@
-"""Cascaded REINFORCE (Cai et al., Eq. 10–11): both agents sample, and both learn from one reward.
-
-With another `algorithm`, the same episodes go through the clipped objectives of `objectives.py`.
-"""
+"""Cascaded REINFORCE (Cai et al., Eq. 10–11): both agents sample, and both learn from one reward."""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,14 +11,22 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents import recording
-from dialogym.agents.baselines import Baseline, Groups, advantages, make_baseline
-from dialogym.agents.estimators import PolicyTerms, mask_terms, reinforce_loss, token_terms
-from dialogym.agents.normalizer import Normalizer
-from dialogym.agents.objectives import advantages_of, others_lead, policy_loss
-from dialogym.agents.rollouts import Rollouts
+from dialogym.agents.algorithms import Rollouts, advantages_of, others_lead, policy_loss
+from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
+from dialogym.agents.estimators import (
+    DRAWS,
+    PolicyTerms,
+    Recording,
+    is_worthwhile,
+    mask_terms,
+    reinforce_loss,
+    token_terms,
+)
+from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.vocabulary import PAD
-from dialogym.envs.core import Core
+from dialogym.critics.base import Critic
+from dialogym.critics.sense import training_of
+from dialogym.envs.cascade_batch import CascadeBatch
 from dialogym.envs.play import choose_mask, play_generator, play_masker, start_generator
 from dialogym.errors import DialogymError
 from dialogym.models.devices import autocast, seed_stage
@@ -32,7 +37,42 @@ from dialogym.models.masker import Masker
 from dialogym.models.store import Network
 from dialogym.models.tokens import with_end
 from dialogym.rewards.mix import Scores
-from dialogym.settings import TrainerSettings
+from dialogym.settings import Settings, TrainerSettings
+
+
+class CriticRefresh:
+    def __init__(self, critic: Critic, corpus: Corpus, settings: Settings) -> None:
+        # Two negatives, so that the policy's sample does not crowd out the hard ones.
+        settings = settings.model_copy(update={"hard_negatives": max(settings.hard_negatives, 2)})
+        self._rng = np.random.default_rng(settings.seed)
+        training = training_of(critic, corpus, settings, self._rng)
+        self._critic, self._clip_norm = critic.requires_grad_(), settings.clip_norm
+        self._optimizer = torch.optim.Adam(critic.parameters(), settings.refresh_rate * critic.usual_rate)
+        self._loss = processes.parallel(training.loss, critic)
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"critic": self._critic.state_dict(), "optimizer": self._optimizer.state_dict()}
+        return parts | {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._critic.load_state_dict(state["critic"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._rng.bit_generator.state = state["rng"]
+
+    def step(self, pairs: Sequence[int], generated: Sequence[str]) -> float:
+        """One update of the critic, in place. Gives its loss."""
+        self._critic.train()
+        loss = self._loss(pairs, generated)
+        self._optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._critic.parameters(), self._clip_norm)
+        self._optimizer.step()
+        self._critic.eval()
+        return loss.item()
+
+
+# Cascaded REINFORCE (Cai et al., Eq. 10–11): both agents sample, and both learn from one reward.
+# With another `algorithm`, the same episodes go through the clipped objectives of `objectives.py`.
 
 N = TypeVar("N", bound=Network)
 _CPU_TOKENS = 192
@@ -47,7 +87,7 @@ class Reinforce:
 
     def __init__(
         self,
-        core: Core,
+        core: CascadeBatch,
         masker: Masker,
         generator: AnyGenerator,
         settings: TrainerSettings,
@@ -74,7 +114,7 @@ class Reinforce:
         self._rollouts: Rollouts | None = None
         # What sampling has worked out, for the first pass of the objective.
         self._sampled_logits: Tensor | None = None
-        self._recording: recording.Recording | None = None
+        self._recording: Recording | None = None
         groups = [
             group | {"lr": rate * group["share"]}
             for agent, rate in ((self.masker, settings.masker_rate), (self.generator, settings.generator_rate))
@@ -157,9 +197,9 @@ class Reinforce:
     def _respond(self) -> None:
         core, settings, generator = self.core, self._settings, self.generator
         noise = _uniform(core.response)
-        if isinstance(generator, Generator) and recording.is_worthwhile(generator, settings.precision):
-            rare = _uniform(core.response, recording.DRAWS)
-            self._recording = recording.Recording(core, generator, noise, rare, settings.temperature, settings.samples)
+        if isinstance(generator, Generator) and is_worthwhile(generator, settings.precision):
+            rare = _uniform(core.response, DRAWS)
+            self._recording = Recording(core, generator, noise, rare, settings.temperature, settings.samples)
         else:
             play_generator(core, generator, noise, settings.temperature, repeats=settings.samples)
 
@@ -241,7 +281,7 @@ class Reinforce:
         return self.core.reward.weigh(self._normalizer(scores.terms)) if self._normalizer else scores.total
 
     def _greedy_rewards(self, examples: np.ndarray, random_pairs: np.ndarray) -> Tensor:
-        core = Core(self.core.examples, self.core.reward, self.core.device, self.core.subwords)
+        core = CascadeBatch(self.core.examples, self.core.reward, self.core.device, self.core.subwords)
         core.reset(examples, random_pairs)
         play_masker(core, self.masker, None)
         play_generator(core, self.generator, None)

@@ -11,8 +11,8 @@ from dialogym.corpus.corpus import Corpus
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.hub import context_length, fetch
+from dialogym.models.language import tidy
 from dialogym.models.response_weight import ResponseWeight
-from dialogym.models.subwords import tidy
 from dialogym.progress import Progress
 from dialogym.settings import WeightTrainingSettings
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogym.corpus.conversation import DELETED, Utterance
+from dialogym.corpus.corpus import text_key
 from dialogym.corpus.formats.fields import CHOSEN, CONVERSATION_IDS, REJECTED, TURN_LISTS, first_of
 from dialogym.corpus.formats.fields import SCORES as SCORES
 from dialogym.corpus.formats.messages import is_empty, listed
 from dialogym.corpus.formats.records import Record
 from dialogym.corpus.formats.rows import Row, number_in
-from dialogym.corpus.splits import text_key
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 

@@ -1,21 +1,110 @@
-"""A critic of two small towers on a frozen Hugging Face encoder, with a term for the response's form.
+"""A critic of two small towers on a frozen Hugging Face encoder, with a term for form, and its training."""
 
-Each turn is encoded only once in training, so on a CPU it learns from fifty times the pairs that a tuned
-encoder sees in the same time.
-"""
-
+import math
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import logsigmoid, normalize
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, logsigmoid, normalize, softplus
 
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.retrieval import Index
+from dialogym.corpus.text import fingerprint, tokenize
+from dialogym.corpus.vocabulary import END, UNK, Vocabulary
 from dialogym.critics.base import Dialogues, with_other_rows
 from dialogym.critics.encoders import EncoderCritic, mean_state, plain_style
-from dialogym.critics.form import Form
+from dialogym.critics.negatives import Negatives
+from dialogym.critics.settings import CriticCommandSettings
+from dialogym.critics.training import dialogues_of
+from dialogym.metrics.wording import ngrams, repeated_share
+from dialogym.models.fitting import Batches, fit
+from dialogym.models.tokens import lengths, pad, with_end
+from dialogym.progress import Progress
+
+_DISCOUNT = 0.75
+_FEATURES = 14
+
+
+class Form(nn.Module):
+    """A small classifier on a response's bigrams, repeats, length and likeness to the last two turns."""
+
+    counts: Tensor
+    followers: Tensor
+    bigrams: Tensor
+    bigram_counts: Tensor
+
+    def __init__(self, vocabulary: Vocabulary, bigrams: int) -> None:
+        super().__init__()
+        self.vocabulary = vocabulary
+        self.register_buffer("counts", torch.zeros(len(vocabulary)))
+        self.register_buffer("followers", torch.zeros(len(vocabulary)))
+        self.register_buffer("bigrams", torch.zeros(bigrams, dtype=torch.long))
+        self.register_buffer("bigram_counts", torch.zeros(bigrams))
+        self.classify = nn.Sequential(nn.BatchNorm1d(_FEATURES), nn.Linear(_FEATURES, 32), nn.GELU(), nn.Linear(32, 1))
+
+    @classmethod
+    def count(cls, vocabulary: Vocabulary, texts: Sequence[str]) -> "Form":
+        """With the bigrams of `texts`, and a classifier that has yet to be trained."""
+        stream = np.array([END, *(i for text in texts for i in (*vocabulary.ids(_words(text)), END))])
+        size = len(vocabulary)
+        bigrams, counts = np.unique(stream[:-1] * size + stream[1:], return_counts=True)
+        form = cls(vocabulary, len(bigrams))
+        form.counts.copy_(torch.from_numpy(np.bincount(stream[:-1], minlength=size)))
+        form.counts[UNK] = 0
+        form.followers.copy_(torch.from_numpy(np.bincount(bigrams // size, minlength=size)))
+        form.bigrams.copy_(torch.from_numpy(bigrams))
+        form.bigram_counts.copy_(torch.from_numpy(counts))
+        return form
+
+    def forward(self, dialogues: Dialogues, responses: Sequence[str]) -> Tensor:
+        """The logit that each response is well formed."""
+        return self.classify(self.features(dialogues, responses)).squeeze(1)
+
+    def features(self, dialogues: Dialogues, responses: Sequence[str]) -> Tensor:
+        words = [_words(response) for response in responses]
+        counted = [
+            [
+                float(not own),
+                *(repeated_share(own, order) for order in (1, 2, 3)),
+                sum(first == second for first, second in ngrams(own, 2)) / max(len(own) - 1, 1),
+                *(max(_likeness(own, turn, order) for turn in turns) for order in (1, 2)),
+            ]
+            for own, turns in zip(words, ([*map(_words, turns[-2:])] for turns in dialogues), strict=True)
+        ]
+        ids = pad([self.vocabulary.ids(own) for own in words], self.counts.device)
+        lifts, steps = self._lifts(ids), lengths(ids) + 1
+        total, last = lifts.sum(1), lifts.gather(1, steps[:, None] - 1)[:, 0]
+        order = [total / steps, total, lifts.amin(1), (lifts < 0).sum(1) / steps, lifts[:, 0], last, steps.log()]
+        return torch.cat([torch.stack(order, 1), torch.tensor(counted, device=ids.device)], 1)
+
+    def _lifts(self, ids: Tensor) -> Tensor:
+        """log p(word | the word before) / p(word), by absolute discounting; 0 at unknown words and padding."""
+        before, after = nn.functional.pad(ids, (1, 0), value=END), with_end(nn.functional.pad(ids, (0, 1)))
+        keys = before * len(self.counts) + after
+        places = torch.searchsorted(self.bigrams, keys).clamp(max=len(self.bigrams) - 1)
+        seen = (self.bigram_counts[places] * (self.bigrams[places] == keys) - _DISCOUNT).clamp(min=0)
+        lift = (seen * self.counts.sum() / self.counts[after] + _DISCOUNT * self.followers[before]) / self.counts[
+            before
+        ]
+        return torch.where(self.counts[before] * self.counts[after] > 0, lift.log(), 0.0)
+
+
+def _words(text: str) -> list[str]:
+    return [token for token in tokenize(plain_style(text)) if token[0].isalnum()]
+
+
+def _likeness(first: Sequence[str], second: Sequence[str], order: int) -> float:
+    left, right = set(ngrams(first, order)), set(ngrams(second, order))
+    return 2 * len(left & right) / max(len(left) + len(right), 1)
+
+
+# A critic of two small towers on a frozen Hugging Face encoder, with a term for the response's form.
+# Each turn is encoded only once in training, so on a CPU it learns from fifty times the pairs that a tuned encoder sees
+# in the same time.
 
 VIEWS = 5
 _FORM_WEIGHT = 2.0
@@ -101,3 +190,168 @@ class FrozenCritic(EncoderCritic):
 
 def _tower(inputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Dropout(0.2), nn.Linear(inputs, 384), nn.GELU(), nn.Dropout(0.2), nn.Linear(384, 256))
+
+
+_MALFORMED = {
+    "echo": 1.5,
+    "part_echo": 1.5,
+    "shuffle": 3.0,
+    "repetition": 1.0,
+    "stutter": 2.5,
+    "query_repetition": 0.5,
+    "keywords": 1.0,
+    "empty": 0.2,
+}
+_CONVERSATION_PAIRS = 10  # so that a few long chats do not use up the budget
+_CHUNK = 4096
+_FORM_PAIRS, _FORM_STEPS = 12000, 1000
+_ONE_TURN_SHARE = 0.25
+_STATEMENT_SHARE, _STATEMENT_MASS = 1 / 8, 2.0
+_NEAR_MISS_WEIGHT, _NEAR_MISS_HITS = 2.0, 400
+
+
+def train_frozen_critic(
+    encoder: Any,
+    tokenizer: Any,
+    corpus: Corpus,
+    settings: CriticCommandSettings,
+    device: torch.device,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> FrozenCritic:
+    every = np.sort(corpus.critic_pairs)
+    conversations = np.split(every, np.flatnonzero(np.diff(corpus.first_turn[every])) + 1)
+    conversations = [conversations[place] for place in rng.permutation(len(conversations))]
+    negatives = Negatives(corpus, rng)
+    form = _fit_form(corpus, conversations, negatives, settings, rng, progress)
+    sizes = settings.critic_turns, settings.critic_tokens, len(form.bigrams)
+    critic = FrozenCritic(encoder, tokenizer, corpus.vocabulary, *sizes)
+    critic.form = form.requires_grad_(False)
+    pairs = _choose_pairs(corpus, conversations, settings, rng)
+    _Towers(critic.to(device).eval(), corpus, pairs, negatives, rng, progress).fit(settings, progress)
+    return critic
+
+
+def _fit_form(
+    corpus: Corpus,
+    conversations: list[np.ndarray],
+    negatives: Negatives,
+    settings: CriticCommandSettings,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> Form:
+    """The classifier's examples stay out of the counts, or every real bigram would look familiar to it."""
+    held = max(len(conversations) // 7, 1)
+    pairs = rng.permutation(np.concatenate(conversations[:held]))[: min(_FORM_PAIRS, settings.critic_pairs)].tolist()
+    examples = {corpus.response(pair) for pair in pairs}
+    counted = dict.fromkeys(corpus.response(pair) for part in conversations[held:] for pair in part)
+    with progress.single("Count bigrams"):
+        form = Form.count(corpus.vocabulary, [text for text in counted if text not in examples])
+        dialogues = dialogues_of(corpus, pairs, 2)
+        responses = [corpus.response(pair) for pair in pairs] + [negatives.draw(pair, _MALFORMED) for pair in pairs]
+        features = form.features(dialogues * 2, responses)
+    labels = (torch.arange(len(features)) < len(pairs)).float()
+
+    def loss() -> Tensor:
+        drawn = torch.randint(len(features), (512,))
+        return binary_cross_entropy_with_logits(form.classify(features[drawn])[:, 0], labels[drawn])
+
+    fit(form, loss, None, stage="Train the form term", steps=_FORM_STEPS, rate=1e-2, clip_norm=5, progress=progress)
+    return form
+
+
+def _choose_pairs(
+    corpus: Corpus, conversations: list[np.ndarray], settings: CriticCommandSettings, rng: np.random.Generator
+) -> list[int]:
+    """Distinct pairs with responses that fit. Neighbours are taken together, since they share their turns."""
+    lengths, chosen = np.diff(corpus.tokens.offsets), {}
+    for pairs in conversations:
+        fitting = pairs[lengths[pairs + 1] <= 0.75 * settings.critic_tokens]
+        start = rng.integers(max(len(fitting) - _CONVERSATION_PAIRS, 0) + 1)
+        for pair in fitting[start : start + _CONVERSATION_PAIRS].tolist():
+            chosen[fingerprint(corpus.query(pair)), fingerprint(corpus.response(pair))] = pair
+    return list(chosen.values())[: settings.critic_pairs]
+
+
+class _Towers:
+    """The true response competes with the batch's others, statements that reply to nothing, generic
+    replies, and a near miss that shares a rare word with the query. Texts are known by their rows."""
+
+    def __init__(
+        self,
+        critic: FrozenCritic,
+        corpus: Corpus,
+        pairs: list[int],
+        negatives: Negatives,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> None:
+        self._critic, self._rng = critic, rng
+        rows: dict[str, int] = {}
+
+        def rows_of(texts: list[str]) -> list[int]:
+            return [rows.setdefault(text, len(rows)) for text in texts]
+
+        dialogues = [rows_of(turns)[::-1] for turns in dialogues_of(corpus, pairs, critic.turns)]
+        self._turns = np.array([row + [-1] * (critic.turns - len(row)) for row in dialogues])
+        self._responses = np.array(rows_of([corpus.response(pair) for pair in pairs]))
+        self._generic = np.array(rows_of(negatives.generic_replies))
+        statements = negatives.statements
+        drawn = rng.permutation(len(statements))[: len(pairs) // 8]
+        self._statements = np.array(rows_of([statements[place] for place in drawn]), dtype=np.int64)
+
+        texts = list(rows)
+        self._words = [[word for word in dict.fromkeys(tokenize(text)) if len(word) > 2] for text in texts]
+        self._candidates = np.union1d(self._responses, self._statements)
+        index = Index((self._words[row] for row in self._candidates), self._candidates)
+        self._holding = cache(lambda word: index.search([word], _NEAR_MISS_HITS))
+
+        progress.start("Encode the turns", len(texts))
+        self._views = torch.empty(len(texts), *critic.centre.shape, dtype=torch.half, device=critic.device)
+        for start in range(0, len(texts), _CHUNK):
+            chunk = texts[start : start + _CHUNK]
+            self._views[start : start + _CHUNK] = critic.views(chunk)
+            progress.advance(len(chunk))
+        some = self._views[:: len(texts) // 10000 + 1].float()
+        critic.centre.copy_(some.mean(0))
+        critic.spread.copy_(some.std(0) + 1e-3)
+
+    def fit(self, settings: CriticCommandSettings, progress: Progress) -> None:
+        draws = Batches(np.zeros(len(self._responses)), settings.critic_batch, self._rng)
+        fit(
+            self._critic,
+            lambda: self._loss(next(draws)),
+            draws,
+            stage="Train the towers",
+            steps=settings.critic_steps,
+            rate=settings.critic_rate,
+            clip_norm=settings.clip_norm,
+            progress=progress,
+            weight_decay=0.1,
+        )
+
+    def _loss(self, drawn: np.ndarray) -> Tensor:
+        critic, rng, views, batch = self._critic, self._rng, self._views, len(drawn)
+        turns, responses = self._turns[drawn], self._responses[drawn]
+        turns[rng.random(batch) < _ONE_TURN_SHARE, 1:] = -1
+        present = torch.from_numpy(turns[:, 1:] >= 0).to(critic.device)
+        asked = critic.dialogue_vectors(views[turns[:, 0]].float(), views[turns[:, 1:], 0].float(), present)
+
+        statements = rng.choice(self._statements, min(math.ceil(batch * _STATEMENT_SHARE), len(self._statements)))
+        generic = rng.choice(self._generic, batch // 32)
+        near = np.array([self._near_miss(row[:2], true) for row, true in zip(turns[::2], responses[::2], strict=True)])
+        groups = (responses, generic, statements, near)
+        vectors = critic.response_vectors(views[np.concatenate(groups)].float()).split([len(rows) for rows in groups])
+        among = asked @ vectors[0].T
+        # A few statements stand for many: their weight is that of `_STATEMENT_MASS` batches.
+        rivals = [among, asked @ vectors[1].T, asked @ vectors[2].T + math.log(_STATEMENT_MASS / _STATEMENT_SHARE)]
+        true = torch.arange(batch, device=critic.device)
+        ranking = (cross_entropy(torch.cat(rivals, 1), true) + cross_entropy(among.T, true)) / 2
+        return ranking + _NEAR_MISS_WEIGHT * softplus((asked[::2] * vectors[3]).sum(1) - among.diagonal()[::2]).mean()
+
+    def _near_miss(self, turns: np.ndarray, true: int) -> int:
+        hits = [self._holding(word) for turn in turns if turn >= 0 for word in self._words[turn]]
+        rare = [rows for rows in hits if 5 < len(rows) < _NEAR_MISS_HITS]
+        rows = rare[self._rng.integers(len(rare))] if rare else self._candidates
+        found = rows[self._rng.integers(len(rows))]
+        return int(found if found != true else self._rng.choice(self._candidates))

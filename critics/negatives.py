@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.search import Index
+from dialogym.corpus.retrieval import Index
 from dialogym.corpus.text import SENTENCE_ENDS, fingerprint, join, split_cased, tokenize
 from dialogym.corpus.vocabulary import UNK
 

@@ -1,20 +1,94 @@
-"""The critic of the guarded recipe: whether a response fits its dialogue, and whether it makes sense."""
+"""The guarded recipe's critic, of whether a response fits its dialogue and makes sense, and its training."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import PAD, UNK, Vocabulary
-from dialogym.critics.base import Critic, Dialogues, unread_share, with_other_rows
-from dialogym.critics.lexicon import Lexicon
+from dialogym.corpus.vocabulary import END, PAD, UNK, Vocabulary
+from dialogym.critics.base import Critic, Dialogues, log_share, unread_share, with_other_rows
+from dialogym.critics.negatives import Negatives
+from dialogym.critics.training import CriticTraining, dialogues_of, new_lstm_critic
+from dialogym.models.hub import fetch
 from dialogym.models.layers import BiEncoder
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad, trim
 from dialogym.models.word_vectors import WordVectors
+from dialogym.progress import Progress
+from dialogym.settings import CriticTrainingSettings
+
+_WORDS, _WIDTH, _CHUNK = 16384, 96, 256
+_LEVELS = 127
+
+
+class Lexicon(nn.Module):
+    """A unit vector and a rarity for each word. The vectors take a byte a number, so that many words fit in little."""
+
+    codes: Tensor
+    rarity: Tensor
+
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.register_buffer("codes", torch.zeros(words, width, dtype=torch.int8))
+        self.register_buffer("rarity", torch.zeros(words))
+
+    @classmethod
+    def of(cls, vectors: Tensor, frequencies: Tensor) -> "Lexicon":
+        """Of each vector, it keeps the `_WIDTH` directions along which the words of a text differ most."""
+        weights = frequencies.sqrt() / frequencies.sqrt().sum()
+        centred = vectors - weights @ vectors
+        axes, spread, _ = torch.linalg.svd((centred * weights[:, None]).T @ centred)
+        # Halfway to equal spreads, or a few directions would decide every cosine.
+        kept = nn.functional.normalize((centred @ axes / (spread + 1e-6) ** 0.25)[:, :_WIDTH])
+        lexicon = cls(*kept.shape)
+        lexicon.codes[END + 1 :] = (kept * _LEVELS).round()[END + 1 :]
+        lexicon.rarity[END + 1 :] = (1e-3 / (1e-3 + frequencies))[END + 1 :]
+        return lexicon
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.codes[ids] / _LEVELS
+
+    def sum(self, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of each row's vectors: [..., L] to [..., width]."""
+        real = (ids != PAD).flatten().nonzero()[:, 0]
+        parts = self(ids.flatten()[real]) * weights.flatten()[real, None]
+        rows = parts.new_zeros(ids.shape[:-1].numel(), parts.shape[1])
+        return rows.index_add(0, real // ids.shape[-1], parts).view(*ids.shape[:-1], -1)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The unit vector of each row's words, rare ones counting most."""
+        return nn.functional.normalize(self.sum(ids, self.rarity[ids]), dim=-1)
+
+
+def make_lexicon(corpus: Corpus, vectors: WordVectors, encoder: str, progress: Progress) -> tuple[Vocabulary, Lexicon]:
+    """From the corpus's own `vectors`, or from a Hugging Face `encoder`, which also knows the corpus's rarer words."""
+    if not encoder:
+        return corpus.vocabulary, Lexicon.of(vectors.weight.cpu(), vectors.frequencies.cpu())
+    turns = np.union1d(corpus.critic_pairs, corpus.critic_pairs + 1)
+    counts = Counter(word for turn in turns for word in tokenize(corpus.text(turn)))
+    words = [*dict.fromkeys([*map(str.lower, corpus.vocabulary.words), *(word for word, _ in counts.most_common())])]
+    words = words[: max(_WORDS, len(corpus.vocabulary))]
+    model, tokenizer = fetch(encoder, "encoder")
+    chunks = [words[start : start + _CHUNK] for start in range(0, len(words), _CHUNK)]
+    found = [_encode(model, tokenizer, chunk) for chunk in progress.track("Encode the words", chunks, len(chunks))]
+    frequencies = torch.tensor([counts[word] for word in words]) / counts.total()
+    return Vocabulary(words[END + 1 :]), Lexicon.of(torch.cat(found), frequencies)
+
+
+@torch.no_grad()
+def _encode(model: Any, tokenizer: Any, words: list[str]) -> Tensor:
+    """Each word's mean input embedding beside its mean last state, when the encoder reads it alone."""
+    batch = tokenizer(words, padding=True, truncation=True, max_length=6, return_tensors="pt")
+    real = batch.attention_mask[..., None]
+    pieces = ~torch.isin(batch.input_ids, torch.tensor(tokenizer.all_special_ids))[..., None]
+    views = model.get_input_embeddings()(batch.input_ids) * pieces, model.eval()(**batch)[0] * real
+    return torch.cat([nn.functional.normalize(view.sum(1)) for view in views], 1)
+
 
 LEARNED = {"answer": 0.3, "topic": 0.45, "earlier topic": 0.25, "overlap": 0.2}
 RULES = {"cosine": 0.5, "echo": -4.5}
@@ -237,3 +311,82 @@ def _occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
         return (candidates[..., None] == turn[:, None, None]).any(-1) & (candidates != PAD)
     in_turn = torch.zeros(len(turn), codes, dtype=torch.bool, device=turn.device).scatter_(1, turn, turn != PAD)
     return in_turn[:, candidates[0]]
+
+
+UNFITTING = {"echo": 1.0, "part_echo": 1.0, "query_repetition": 0.5, "keywords": 0.5, "generic": 2.0, "near_miss": 1.0}
+BROKEN = {
+    "splice": 3.0,
+    "swap": 2.5,
+    "stuffing": 1.5,
+    "shuffle": 1.2,
+    "stutter": 1.0,
+    "cut": 0.7,
+    "repetition": 0.3,
+    "keywords": 0.3,
+    "empty": 0.1,
+}
+"""How often each kind of negative is drawn."""
+_GENERATED_SHARE = 0.5
+
+
+class SenseTraining(CriticTraining):
+    """Each pair has `hard_negatives` that do not fit its dialogue, and one that is generated or broken."""
+
+    critic: SenseCritic
+    neighbours = 4
+
+    def __init__(
+        self, critic: SenseCritic, corpus: Corpus, settings: CriticTrainingSettings, rng: np.random.Generator
+    ) -> None:
+        super().__init__(critic, corpus, settings, "guarded", rng)
+        self._negatives = Negatives(corpus, rng, critic.longest)
+
+    def loss(self, pairs: Sequence[int], generated: Sequence[str | None]) -> Tensor:
+        critic, negatives = self.critic, self._negatives
+        candidates, whole = [], []
+        for pair, sample in zip(pairs, generated, strict=True):
+            human, is_whole = negatives.shortened(self._corpus.response(pair))
+            unfitting = [negatives.draw(pair, UNFITTING) for _ in range(self._hard_negatives)]
+            faulty = negatives.draw(pair, BROKEN) if sample is None else negatives.with_unknown_word(sample)
+            candidates.append([human, *(negatives.shortened(text)[0] for text in (*unfitting, faulty))])
+            whole.append(is_whole)
+        contest = critic.read(dialogues_of(self._corpus, pairs, critic.turns), candidates)
+
+        own, every = (critic.learned(each).sum(-1) for each in (contest, contest.of_first_candidates()))
+        queries = contest.turns[0].ids
+        # A response to the same query is no negative.
+        every = every.masked_fill((queries[:, None] == queries).all(-1), -torch.inf)
+        loss = -log_share(torch.cat([own[:, :-1], every], 1)).mean()
+
+        human_logits, faulty_logits = critic.soundness(contest.states[:, [0, -1]]).unbind(1)
+        kinds = own.new_tensor([[sample is not None, sample is None] for sample in generated])
+        sound = own.new_tensor(whole)[:, None] * kinds.amax(0)
+        for logits, counted in ((human_logits, sound), (-faulty_logits, kinds)):
+            loss = loss - (nn.functional.logsigmoid(logits) * counted / counted.sum(0).clamp(min=1)).sum() / 2
+        return loss
+
+    def samples(self, pairs: Sequence[int], generated: Mapping[int, str]) -> list[str | None]:
+        """The sense of a response does not depend on its query, so any pair's sample will do."""
+        pool = list(generated.values())
+        return [
+            pool[self._rng.integers(len(pool))] if pool and self._rng.random() < _GENERATED_SHARE else None
+            for _ in pairs
+        ]
+
+
+def new_critic(corpus: Corpus, vectors: WordVectors, settings: CriticTrainingSettings, progress: Progress) -> Critic:
+    """An untrained critic of the kind that the settings ask for."""
+    if not settings.has_sense_critic:
+        return new_lstm_critic(corpus, vectors, settings, settings.recipe)
+    vocabulary, lexicon = make_lexicon(corpus, vectors, settings.critic_words, progress)
+    words, width = vectors.weight.shape
+    sizes = (lexicon.codes.shape[1], words, -(-width // 2), settings.critic_size, corpus.max_length)
+    return SenseCritic(vocabulary, *sizes, settings.critic_dropout).start_from(lexicon, vectors)
+
+
+def training_of(
+    critic: Critic, corpus: Corpus, settings: CriticTrainingSettings, rng: np.random.Generator
+) -> CriticTraining:
+    if isinstance(critic, SenseCritic):
+        return SenseTraining(critic, corpus, settings, rng)
+    return CriticTraining(critic, corpus, settings, settings.recipe, rng)

@@ -3,13 +3,12 @@
 from pathlib import Path
 
 from dialogym.critics.base import Critic
-from dialogym.critics.cross import CrossCritic
+from dialogym.critics.encoders import CrossCritic, TowersCritic
 from dialogym.critics.frozen import FrozenCritic
 from dialogym.critics.lstm import LstmCritic
+from dialogym.critics.pairwise import TasteCritic
 from dialogym.critics.sense import SenseCritic
 from dialogym.critics.strong import StrongCritic
-from dialogym.critics.taste import TasteCritic
-from dialogym.critics.towers import TowersCritic
 from dialogym.errors import DialogymError
 from dialogym.files import format_of
 

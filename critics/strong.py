@@ -1,17 +1,134 @@
-"""The strong critic: a frozen model from the hub, and a few weights of our own."""
+"""The strong critic, which is a frozen model from the hub and a few weights of our own, and their fitting."""
 
-from collections.abc import Hashable, Sequence
-from functools import lru_cache
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
+from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu, linear, rms_norm, scaled_dot_product_attention
 
-from dialogym.corpus.text import tokenize
+from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.text import join, tokenize
 from dialogym.critics.base import UNREAD, Critic, Dialogues, with_neighbours
-from dialogym.critics.transcript import TURNS, Transcripts, uniform
-from dialogym.metrics.diversity import ngrams, repeated_share
+from dialogym.critics.choices import Reply
+from dialogym.critics.negatives import Negatives
+from dialogym.critics.training import dialogues_of
+from dialogym.metrics.wording import ngrams, repeated_share
 from dialogym.models.hub import fetch, fetch_tokenizer
+from dialogym.models.quantized import Int8Linear, has_fast_int8
+from dialogym.progress import Progress
+
+
+class PackedEncoder:
+    """Made from a `T5EncoderModel`, which need not be kept. A text's states do not depend on the texts beside it."""
+
+    def __init__(self, model: Any, int8: bool) -> None:
+        def joined(*layers: Any) -> Callable[[Tensor], Tensor]:
+            weight = torch.cat([layer.weight.detach() for layer in layers])
+            return Int8Linear(weight) if int8 else partial(linear, weight=weight)
+
+        def norm(layer: Any) -> Callable[[Tensor], Tensor]:
+            weight = layer.weight.detach()
+            return partial(rms_norm, normalized_shape=weight.shape, weight=weight, eps=layer.variance_epsilon)
+
+        stack = model.encoder
+        self.device, self._heads = model.device, model.config.num_heads
+        self._embed, self._bias = stack.embed_tokens, stack.block[0].layer[0].SelfAttention.compute_bias
+        self._attending, self._feeding, self._last_norm = [], [], norm(stack.final_layer_norm)
+        for first, second in (block.layer for block in stack.block):
+            own, inner = first.SelfAttention, second.DenseReluDense
+            self._attending.append((norm(first.layer_norm), joined(own.q, own.k, own.v), joined(own.o)))
+            self._feeding.append((norm(second.layer_norm), joined(inner.wi_0, inner.wi_1), joined(inner.wo)))
+
+    @torch.no_grad()
+    def states(self, texts: Sequence[list[int]]) -> Iterator[Tensor]:
+        """[all texts' tokens, width]: the normalised states that enter each layer, and then the encoder's output."""
+        lengths = [*map(len, texts)]
+        bias = self._bias(max(lengths), max(lengths)).contiguous()
+        x = self._embed(torch.tensor([token for text in texts for token in text], device=self.device))
+        for (norm, project, merge), (second_norm, up, down) in zip(self._attending, self._feeding, strict=True):
+            yield (states := norm(x))
+            x += merge(torch.cat([self._attend(own, bias) for own in project(states).split(lengths)]))
+            gate, value = up(second_norm(x)).chunk(2, 1)
+            x += down(gelu(gate).mul_(value))
+        yield self._last_norm(x)
+
+    def _attend(self, projected: Tensor, bias: Tensor) -> Tensor:
+        length = len(projected)
+        query, key, value = projected.view(1, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
+        heard = scaled_dot_product_attention(query, key, value, bias[..., :length, :length], scale=1.0)
+        return heard.transpose(1, 2).reshape(length, -1)
+
+
+TURNS = 3
+_CONTEXT_WORDS, _FEWEST_WORDS, _MOST_TOKENS = 40, 8, 160
+_BEFORE, _QUESTION = '{} Would B reply "', '"? Yes or no?'
+_DEPTHS = (20 / 24, 22 / 24, 1)
+_CONTRACTIONS = [
+    (re.compile(r"\b(do|does|did|is|are|was|were|would|could|should|have|has|had|ca|wo|ai) ?n[ ']?t\b"), r"\1n't"),
+    (re.compile(r"\b(i) ?(m|ve)\b"), r"\1'\2"),
+    (re.compile(r"\b(you|they)(re|ve)\b"), r"\1'\2"),
+    (re.compile(r"\b(that|what|there)(s)\b"), r"\1'\2"),
+    (re.compile(r"\b(i|you|s?he|it|we|they|that|t?here|what|who|how|where|let) (s|d|ll|re|ve)\b(?!')"), r"\1'\2"),
+]
+
+
+def uniform(text: str) -> str:
+    """In one way of writing capitals, spaces, contractions and the last full stop."""
+    text = " ".join(tokenize(text.lower()))
+    for pattern, spelling in _CONTRACTIONS:
+        text = pattern.sub(spelling, text)
+    text = join(re.sub(r"\bi\b", "I", text).split()).rstrip(". ")
+    return text if text.endswith(("?", "!")) else f"{text}."
+
+
+def script(turns: Sequence[str]) -> str:
+    """The last words of the last turns."""
+    lines, room = [], _CONTEXT_WORDS
+    for back, turn in enumerate(reversed(turns[-TURNS:])):
+        words = turn.split()
+        if room < min(len(words), _FEWEST_WORDS):
+            break
+        lines.append(f"{'AB'[back % 2]}: {' '.join(words[-room:])}")
+        room -= len(words)
+    return " ".join(reversed(lines))
+
+
+class Transcripts:
+    VIEWS = len(_DEPTHS)
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.device, self._tokenizer = model.device, tokenizer
+        self._encoder = PackedEncoder(model, has_fast_int8(self.device))
+        self._question = [*self._encode(_QUESTION), tokenizer.eos_token_id]
+
+    def views(self, dialogues: Dialogues, replies: Sequence[str]) -> Tensor:
+        """[replies, VIEWS × width]: the mean of a reply's states in some top layers. All texts are `uniform`."""
+        before = [self._encode(_BEFORE.format(script(turns)))[-_MOST_TOKENS:] for turns in dialogues]
+        said = [self._encode(reply)[:_MOST_TOKENS] for reply in replies]
+        prompts = [start + own + self._question for start, own in zip(before, said, strict=True)]
+        layers = [*self._encoder.states(prompts)]
+        states = torch.cat([layers[round(depth * (len(layers) - 1))] for depth in _DEPTHS], 1)
+        parts = zip(states.split([*map(len, prompts)]), before, strict=True)
+        return torch.stack([own[len(start) : -len(self._question)].mean(0) for own, start in parts])
+
+    def unreadable(self, reply: str) -> float:
+        """The share of a reply that the model does not see: what is past its limit, or in a script that it lacks."""
+        read = self._tokenizer(reply, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True)
+        unknown, tokens = self._tokenizer.unk_token_id, enumerate(zip(read.input_ids, read.offset_mapping, strict=True))
+        lost = "".join(
+            reply[slice(*span)] for place, (token, span) in tokens if token == unknown or place >= _MOST_TOKENS
+        )
+        return min(sum(map(str.isalnum, lost)) / max(sum(map(str.isalnum, reply)), 1), 1)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
+
 
 STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
 PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": UNREAD}
@@ -72,3 +189,64 @@ def _copies(turns: Sequence[str], reply: str) -> tuple[float, float]:
 
 def _word_pairs(text: str) -> set[tuple[Hashable, ...]]:
     return set(ngrams([word for word in tokenize(text) if word[0].isalnum()], 2))
+
+
+_BROKEN = {"splice": 4.0, "swap": 3.0, "stutter": 1.0, "shuffle": 0.5, "echo": 0.5, "generic": 1.0}
+_RIDGE = 4.0
+# Weights are round numbers, since one set of ratings alone would teach its own quirks.
+_PROBES = {"random": 0.6, "statement": 0.25, "broken": 0.25, "rated": 1.0}
+
+
+def contests(corpus: Corpus, count: int, seed: int) -> tuple[Dialogues, Dialogues]:
+    """Dialogues, and for each the human reply, another's, a statement that only looks relevant, and a broken reply.
+
+    Pairs are chosen by a hash of their text, so that a small change to the corpus changes few of them.
+    """
+    turns = {pair: (corpus.query(pair), corpus.response(pair)) for pair in corpus.critic_pairs.tolist()}
+    tidy = [pair for pair, own in turns.items() if all(map(_is_tidy, own))]
+    pairs = sorted(tidy, key=lambda pair: crc32(" ".join(turns[pair]).encode(), seed))[:count]
+    negatives = Negatives(corpus, np.random.default_rng(seed))
+    rows = [
+        [turns[pair][1], turns[pairs[place - 1]][1], negatives.statement(pair), negatives.draw(pair, _BROKEN)]
+        for place, pair in enumerate(pairs)
+    ]
+    return dialogues_of(corpus, pairs, TURNS), rows
+
+
+def _is_tidy(text: str) -> bool:
+    return 4 <= len(text.split()) <= 20 and text[0].isupper() and text[-1] in ".?!"
+
+
+@torch.no_grad()
+def fit_strong_critic(
+    critic: StrongCritic, dialogues: Dialogues, rows: Dialogues, rated: Sequence[Reply], progress: Progress
+) -> None:
+    """A probe for each kind of wrong reply in the `contests`, and one for the ratings, are added into one.
+
+    On the rated replies, its mean is 0 and its standard deviation 1.
+    """
+
+    def read(stage: str, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:
+        heard, said = [[*map(uniform, turns[-TURNS:])] for turns, _ in pairs], [uniform(text) for _, text in pairs]
+        starts = range(0, len(pairs), CHUNK)
+        tracked = progress.track(stage, starts, len(starts))
+        return torch.cat([critic.transcripts.views(heard[i : i + CHUNK], said[i : i + CHUNK]) for i in tracked])
+
+    made = read("Read the corpus", [(turns, text) for turns, row in zip(dialogues, rows, strict=True) for text in row])
+    views = read("Read the rated replies", [(reply.turns, reply.text) for reply in rated])
+    human, *wrong = made.view(len(rows), -1, made.shape[1]).unbind(1)
+    is_human = (torch.arange(2 * len(rows), device=views.device) < len(rows)).float()
+    probes = [ridge(torch.cat([human, kind]), is_human) for kind in wrong]
+    each = torch.stack([*probes, ridge(views, views.new_tensor([reply.score for reply in rated]))], 1)
+    weights = each / (views @ each).std(0) @ views.new_tensor([*_PROBES.values()])
+    weights /= (views @ weights).std()
+    critic.probe.weight.copy_(weights)
+    critic.probe.bias.copy_(-(views @ weights).mean())
+
+
+def ridge(inputs: Tensor, targets: Tensor, strength: float = _RIDGE) -> Tensor:
+    """The weights of a ridge regression on standardised inputs, in the inputs' own units."""
+    spread = inputs.std(0) + 1e-6
+    standard, width = (inputs - inputs.mean(0)) / spread, inputs.shape[1]
+    penalty = strength * width * torch.eye(width, device=inputs.device)
+    return torch.linalg.solve(standard.T @ standard + penalty, standard.T @ (targets - targets.mean())) / spread

@@ -7,9 +7,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from dialogym.envs.response import ResponseTask
-from dialogym.envs.single import METADATA
+from dialogym.envs.single import METADATA, row_of
 from dialogym.envs.skeleton_mask import SkeletonMaskTask
-from dialogym.envs.slots import row_of
 from dialogym.envs.task import Observation, Task
 from dialogym.envs.two_players import TwoPlayerEnv
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.vocabulary import END
-from dialogym.envs.core import Core
+from dialogym.envs.cascade_batch import CascadeBatch
 from dialogym.models.decoding import sample, search
 from dialogym.models.generators import AnyGenerator
+from dialogym.models.language import TextResponder
+from dialogym.models.lstm_steps import Stepper, for_decoding
 from dialogym.models.masker import Masker
 from dialogym.models.responder import Responder, State
-from dialogym.models.stepping import Stepper, for_decoding
-from dialogym.models.subwords import TextResponder
 from dialogym.models.tokens import with_end
 
 # Dropping finished rows saves work, but a GPU has to be waited for to learn which they are.
@@ -27,7 +27,7 @@ def choose_mask(logits: Tensor, noise: Tensor | None) -> Tensor:
 
 
 @torch.no_grad()
-def play_masker(core: Core, masker: Masker, noise: Tensor | None, slots: Tensor | slice = slice(None)) -> None:
+def play_masker(core: CascadeBatch, masker: Masker, noise: Tensor | None, slots: Tensor | slice = slice(None)) -> None:
     """Finish the masking phase. `slots` must hold every slot that is in it; `noise` is [all slots, noise_width]."""
     logits = masker(core.query[slots], core.retrieved_query[slots], core.retrieved_response[slots])
     keep = torch.zeros_like(core.keep)
@@ -35,7 +35,7 @@ def play_masker(core: Core, masker: Masker, noise: Tensor | None, slots: Tensor 
     core.mask(keep)
 
 
-def start_generator(core: Core, generator: AnyGenerator, slots: Tensor | None = None, repeats: int = 1) -> Any:
+def start_generator(core: CascadeBatch, generator: AnyGenerator, slots: Tensor | None = None, repeats: int = 1) -> Any:
     """Its own kind of `State`, after the queries and skeletons. With `repeats` slots to a query, that is read once."""
     if isinstance(generator, TextResponder):
         episodes = core.episodes(slots)
@@ -46,7 +46,7 @@ def start_generator(core: Core, generator: AnyGenerator, slots: Tensor | None = 
 
 @torch.no_grad()
 def play_generator(
-    core: Core,
+    core: CascadeBatch,
     generator: AnyGenerator,
     noise: Tensor | None,
     temperature: float = 1.0,
@@ -64,7 +64,7 @@ def play_generator(
 
 @torch.no_grad()
 def play_choices(
-    core: Core,
+    core: CascadeBatch,
     generator: Responder | Stepper,
     state: State,
     choose: Callable[[Tensor, Tensor, int], Tensor],
@@ -87,13 +87,13 @@ def play_choices(
     core.write(actions)
 
 
-def play_responses(core: Core, responses: Tensor) -> None:
+def play_responses(core: CascadeBatch, responses: Tensor) -> None:
     """Play the response phase with given responses: [slots, response_length]."""
     core.write(with_end(responses))
 
 
 @torch.no_grad()
-def play_search(core: Core, generator: AnyGenerator, beam: int, repeats: bool) -> None:
+def play_search(core: CascadeBatch, generator: AnyGenerator, beam: int, repeats: bool) -> None:
     """Play the response phase with the best responses that a beam search finds."""
     found = search(generator, start_generator(core, generator), len(core), beam, core.response_length, repeats)
     play_responses(core, found.responses[:, 0])

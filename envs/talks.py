@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue, swapped
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought, swapped
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure
 from dialogym.policies.naming import open_policy

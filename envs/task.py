@@ -14,11 +14,10 @@ import torch
 from gymnasium import logger, spaces
 from torch import Tensor
 
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
-from dialogym.envs.slots import ActionError, Infos, Outcome, chosen_examples, use_one_thread_in_a_worker
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
+from dialogym.envs.single import ActionError, Infos, Outcome, chosen_examples, use_one_thread_in_a_worker
 from dialogym.errors import DialogymError
-from dialogym.models.subwords import gaps, tidy
+from dialogym.models.language import gaps, tidy
 from dialogym.reports.terminal import one_line
 from dialogym.rewards.mix import Mix, RewardSpec, parse_terms, trains_on
 from dialogym.runs.folder import RunFolder
@@ -73,7 +72,7 @@ class Task:
         self.resources = resources = shared_resources(run, device=str(device), **settings)
         examples = Examples.of(resources.corpus, resources.neighbours, split, retrieval)
         examples = examples.with_words() if self.needs_words else examples
-        self.core = Core(examples, Mix(terms, resources), resources.device, resources.subwords)
+        self.core = CascadeBatch(examples, Mix(terms, resources), resources.device, resources.subwords)
         self.core.resize(slots)
         self._noise = (
             torch.zeros(slots, self.core.noise_width, device=resources.device) if partner == "sample" else None

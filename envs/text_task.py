@@ -11,7 +11,7 @@ from gymnasium.error import CustomSpaceError
 from gymnasium.vector.utils import create_shared_memory
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.slots import ActionError, Infos, Outcome, chosen_examples, use_one_thread_in_a_worker
+from dialogym.envs.single import ActionError, Infos, Outcome, chosen_examples, use_one_thread_in_a_worker
 from dialogym.envs.talks import AGENT, PARTNER_FAILED, Talk, Talks, copied
 from dialogym.errors import DialogymError
 from dialogym.reports.terminal import one_line

@@ -9,8 +9,7 @@ from gymnasium.utils import seeding
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from dialogym.envs.single import METADATA, checked_render_mode
-from dialogym.envs.slots import Infos, Slots, row_of
+from dialogym.envs.single import METADATA, Infos, Slots, checked_render_mode, row_of
 from dialogym.errors import DialogymError
 
 

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dialogym.corpus.corpus import SPLITS
+from dialogym.corpus.prepare import survey
 from dialogym.corpus.readers import read_conversations
-from dialogym.corpus.splits import SPLITS
-from dialogym.corpus.survey import survey
 from dialogym.experiments._command import Parser, command
 from dialogym.progress import Progress
 from dialogym.reports.display import display

@@ -18,10 +18,10 @@ def main(argv: Sequence[str] | None) -> None:
     parser.add_reward_options("run")
     options = parser.options(argv)
 
-    from dialogym.rewards.files import read_rows, score_rows
+    from dialogym.rewards.files import read_responses, score_rows
     from dialogym.rewards.mix import open_reward
 
-    rows = read_rows(options.pop("file"))
+    rows = read_responses(options.pop("file"))
     with display() as progress:
         rewards, _ = score_rows(rows, *open_reward(progress, **options), progress)
     print(*(f"{reward + 0:.7g}" for reward in rewards), sep="\n")

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None) -> None:
     options = parser.options(argv)
 
     from dialogym.jobs.show import write_page
-    from dialogym.reports.differences import difference
+    from dialogym.reports.finished import difference
 
     runs = [FinishedRun.open(path) for path in options["runs"]]
     reports, differences = [run.report for run in runs], [difference(runs[0], run) for run in runs[1:]]

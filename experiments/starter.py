@@ -21,8 +21,7 @@ def main(argv: Sequence[str] | None) -> None:
     options = parser.options(argv)
 
     from dialogym.critics.strong import STRONG_WEIGHTS
-    from dialogym.jobs.starter import make_starter
-    from dialogym.jobs.strong import make_strong
+    from dialogym.jobs.starter import make_starter, make_strong
 
     with display() as progress:
         if "strong" in options:

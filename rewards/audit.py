@@ -12,8 +12,7 @@ from dialogym.corpus.skeletons import skeleton_text
 from dialogym.corpus.text import tokenize
 from dialogym.critics.negatives import Negatives
 from dialogym.errors import DialogymError
-from dialogym.metrics.resampling import bootstrap_interval
-from dialogym.metrics.significance import spearman
+from dialogym.metrics.significance import bootstrap_interval, spearman
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.files import Row, score_rows
 from dialogym.rewards.mix import Mix

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought, turns_of
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad

@@ -14,8 +14,7 @@ from dialogym.corpus.formats import rows as formats
 from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, first_of
 from dialogym.corpus.formats.messages import listed, spelled_reply
 from dialogym.errors import DialogymError
-from dialogym.metrics.resampling import bootstrap_interval
-from dialogym.metrics.significance import spearman
+from dialogym.metrics.significance import bootstrap_interval, spearman
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField, columns_of
 from dialogym.rewards.mix import Mix
@@ -84,7 +83,7 @@ def _has_reply(row: formats.Row) -> bool:
     return bool(row.ending or first_of((*CHOSEN, "completion", "output", "reply"), row.values))
 
 
-def read_rows(path: str, part: str = "all") -> list[Row]:
+def read_responses(path: str, part: str = "all") -> list[Row]:
     """`-` is standard input. `part` may be `design`, a fixed third of the dialogues, or `report`, the others."""
     source = "standard input" if path == "-" else path
     rows = [Row.parse(place, value) for place, value in readers.read_rows(path, (*_PROMPTS, "response"))]

@@ -8,11 +8,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from dialogym import processes
-from dialogym.awaiting import awaited
-from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
 from dialogym.models.trl import TrlModel
 from dialogym.plugins import name_of
+from dialogym.policies.policy import awaited
 from dialogym.rewards.episodes import Episodes, Reward, Training
 from dialogym.rewards.mix import Mix, RewardSpec, open_reward, parse_terms
 from dialogym.rewards.texts import dialogue_episodes

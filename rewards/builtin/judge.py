@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
 from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask

@@ -6,7 +6,7 @@ from torch import Tensor
 from dialogym.corpus.skeletons import proxy_skeleton
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
-from dialogym.metrics.overlap import spaced
+from dialogym.metrics.wording import spaced
 from dialogym.rewards.builtin.critic import unread_shares
 from dialogym.rewards.episodes import Episodes
 from dialogym.runs.resources import Resources

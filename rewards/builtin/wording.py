@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import UNK
-from dialogym.metrics.diversity import repeated_share
+from dialogym.metrics.wording import repeated_share
 from dialogym.models.tokens import first_occurrences
 from dialogym.rewards.builtin.critic import unread_shares
 from dialogym.rewards.episodes import Episodes

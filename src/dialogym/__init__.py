@@ -14,7 +14,18 @@ interrupts.install()
 import gymnasium  # noqa: E402 (the first slow import)
 
 __version__ = "0.1.0"
-__all__ = ["DialogymError", "Episodes", "Policy", "System", "compare", "evaluate", "learn", "load", "train"]
+__all__ = [
+    "DialogymError",
+    "Episodes",
+    "Policy",
+    "System",
+    "Transcript",
+    "compare",
+    "evaluate",
+    "learn",
+    "load",
+    "train",
+]
 
 _LAZY = {
     "learn": "dialogym.jobs.learn",
@@ -25,6 +36,7 @@ _LAZY = {
     "compare": "dialogym.jobs.compare.run",
     "evaluate": "dialogym.jobs.evaluate",
     "System": "dialogym.systems.system",
+    "Transcript": "dialogym.corpus.transcripts",
 }
 _ENVIRONMENTS = {
     "SkeletonMask-v0": ("skeleton_mask:SkeletonMaskEnv", "skeleton_mask:SkeletonMaskVectorEnv"),

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from dialogym.errors import DialogymError
-from dialogym.secrets import secrets
+from dialogym.errors import DialogymError, secrets
 
 NOT_STORED = "(...)"
 """Ends a stored name whose arguments were given in Python."""

@@ -6,16 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.agents import recording
-from dialogym.agents.baselines import BUILT_IN, Groups, MovingAverage, advantages, leave_one_out
+from dialogym.agents import estimators
+from dialogym.agents.baselines import BUILT_IN, Groups, MovingAverage, Normalizer, advantages, leave_one_out
 from dialogym.agents.estimators import Drawn, mask_terms, token_terms
-from dialogym.agents.normalizer import Normalizer
 from dialogym.agents.reinforce import Reinforce
-from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.ragged import Ragged
+from dialogym.corpus.corpus import Corpus, Ragged
 from dialogym.corpus.vocabulary import BLANK, END, Vocabulary
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.errors import DialogymError
 from dialogym.models.generator import Generator
 from dialogym.models.masker import Masker
@@ -43,7 +40,7 @@ def make_trainer(own_baseline=None, masker_loss=None, **settings):
     tokens = Ragged.of_ids([vocabulary.encode(text) for text in texts])
     stored = Ragged.of_bytes([text.encode() for text in texts])
     corpus = Corpus(stored, tokens, np.array([0, 0, 2, 2]), {"train": pairs}, vocabulary, frozenset(), 2, {}, "")
-    core = Core(Examples(corpus, np.array([[0, 2]] * 16), pairs), Mix(reward))
+    core = CascadeBatch(Examples(corpus, np.array([[0, 2]] * 16), pairs), Mix(reward))
     torch.manual_seed(1)
     masker, generator = Masker(6, 4, 2, dropout=0.5).eval(), Generator(6, 4, 2, 4, dropout=0.5).eval()
     chosen = Settings.resolve({"masker_anchor": 0, "generator_anchor": 0, "temperature": TEMPERATURE}, settings)
@@ -155,8 +152,8 @@ def test_over_all_draws_of_rare_words_the_mean_gradients_are_exact(draws):
 )
 def test_a_recorded_pass_has_the_gradient_of_a_full_one(monkeypatch, common, samples, queries, algorithm, error):
     """With one rare word and one sample nothing is left to chance. With two and four, it must average out."""
-    monkeypatch.setattr(recording, "COMMON_WORDS", common)
-    monkeypatch.setattr(recording, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr(estimators, "COMMON_WORDS", common)
+    monkeypatch.setattr(estimators, "is_worthwhile", lambda *_: True)
     trainer = make_trainer(samples=samples, baseline="none", algorithm=algorithm, masker_anchor=1, generator_anchor=1)
     for weight in (weights := [*trainer.masker.parameters(), *trainer.generator.parameters()]):
         weight.data += 0.3 * torch.randn_like(weight)

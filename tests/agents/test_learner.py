@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
+from dialogym.agents.algorithms import advantages_of
 from dialogym.agents.conversing import Played, play
 from dialogym.agents.learner import Learner
-from dialogym.agents.objectives import advantages_of
 from dialogym.agents.settings import LearnerSettings
 from dialogym.corpus.dialogues import as_dialogue
+from dialogym.corpus.transcripts import Turn
 from dialogym.envs.negotiation.game import Negotiations
 from dialogym.envs.negotiation.messages import opening
 from dialogym.envs.negotiation.scenarios import all_scenarios
 from dialogym.envs.talks import Talks
 from dialogym.models.chat import ChatModel
-from dialogym.models.turns import Turn
 from dialogym.policies.naming import open_policy
 from dialogym.rewards.mix import Mix
 

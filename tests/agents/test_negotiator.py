@@ -8,9 +8,9 @@ from dialogym.agents.conversing import play
 from dialogym.agents.imitation import imitation_figures
 from dialogym.agents.negotiator import Negotiator
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.negotiations import Negotiation
 from dialogym.envs.negotiation.game import Negotiations
 from dialogym.envs.negotiation.messages import game_of, opening, read_choice, view
+from dialogym.envs.negotiation.people import Negotiation
 from dialogym.envs.negotiation.scenarios import make_scenarios
 from dialogym.errors import DialogymError
 from dialogym.models.negotiator import FIXED_WORDS, NegotiatorNetwork

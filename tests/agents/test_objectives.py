@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.agents.objectives import (
+from dialogym.agents.algorithms import (
+    Rollouts,
     grpo_advantages,
     policy_loss,
     ppo_advantages,
@@ -15,7 +16,6 @@ from dialogym.agents.objectives import (
     value_loss,
     whitened,
 )
-from dialogym.agents.rollouts import Rollouts
 
 NAN = math.nan
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from dialogym.corpus.conversation import Conversation
-from dialogym.corpus.prepare import build_corpus
-from dialogym.corpus.survey import survey
+from dialogym.corpus.prepare import build_corpus, survey
 from dialogym.progress import Progress
 from dialogym.settings import Settings, read_config
 

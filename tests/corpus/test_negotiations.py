@@ -2,7 +2,7 @@
 
 import pytest
 
-from dialogym.corpus.negotiations import Negotiation, read_negotiations
+from dialogym.envs.negotiation.people import Negotiation, read_negotiations
 from dialogym.errors import DialogymError
 
 TALK = "YOU: two hats for me <eos> THEM: sure <eos> YOU: <selection>"

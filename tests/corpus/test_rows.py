@@ -13,9 +13,9 @@ from dialogym.corpus.prompts import read_prompts
 from dialogym.corpus.readers import read_conversations, read_rows
 from dialogym.critics.choices import preferred, rated
 from dialogym.errors import DialogymError
+from dialogym.jobs.scoring import read_sides
 from dialogym.rewards import files
 from dialogym.settings import CorpusSettings
-from dialogym.stages.text_replies import read_sides
 
 
 @pytest.fixture

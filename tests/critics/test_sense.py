@@ -14,7 +14,7 @@ from dialogym.critics.sense import RULES, SenseCritic
 from dialogym.critics.store import load_critic
 from dialogym.critics.training import dialogues_of
 from dialogym.jobs.critic import train_critic
-from dialogym.jobs.inheritance import make_plan
+from dialogym.jobs.start import make_plan
 from dialogym.progress import Progress
 from dialogym.runs.resources import Resources
 

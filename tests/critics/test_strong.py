@@ -5,14 +5,11 @@ import pytest
 import torch
 
 from dialogym.critics.store import load_critic
-from dialogym.critics.strong import STRONG_WEIGHTS, StrongCritic
-from dialogym.critics.strong_training import ridge
-from dialogym.critics.transcript import Transcripts, script, uniform
+from dialogym.critics.strong import STRONG_WEIGHTS, PackedEncoder, StrongCritic, Transcripts, ridge, script, uniform
 from dialogym.errors import DialogymError
-from dialogym.jobs.strong import MODEL, make_strong
+from dialogym.jobs.starter import MODEL, make_strong
 from dialogym.models.hub import fetch
-from dialogym.models.int8 import Int8Linear
-from dialogym.models.t5 import PackedEncoder
+from dialogym.models.quantized import Int8Linear
 from dialogym.progress import Progress
 from dialogym.runs.resources import open_critic
 

@@ -3,9 +3,8 @@
 import pytest
 
 from dialogym import Episodes
-from dialogym.critics.cross import CrossCritic
-from dialogym.critics.taste import TasteCritic
-from dialogym.critics.towers import TowersCritic
+from dialogym.critics.encoders import CrossCritic, TowersCritic
+from dialogym.critics.pairwise import TasteCritic
 from dialogym.rewards.builtin.critic import critic_scores
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import Resources

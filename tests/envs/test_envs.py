@@ -14,8 +14,7 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from dialogym.agents.reinforce import Reinforce
 from dialogym.corpus.vocabulary import BLANK, END, PAD, UNK
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_generator
 from dialogym.errors import DialogymError
 from dialogym.rewards.mix import Mix
@@ -152,7 +151,7 @@ def test_a_response_ends_at_the_end_token_or_the_cap(run):
 def test_the_trainers_actions_earn_the_same_rewards_in_the_environments(resources, run):
     spec = ["match", "bleu=3", "repetition"]
     examples = Examples.of(resources.corpus, resources.neighbours, "train").with_words()
-    core = Core(examples, Mix(spec, resources))
+    core = CascadeBatch(examples, Mix(spec, resources))
     settings = resources.settings.model_copy(update={"samples": 1, "baseline": "none"})
     _, figures = Reinforce(core, resources.masker, resources.generator, settings).loss(np.arange(8))
 
@@ -181,7 +180,7 @@ def test_the_trainers_actions_earn_the_same_rewards_in_the_environments(resource
 
 def test_writing_whole_responses_equals_responding_token_by_token(run):
     task = gymnasium.make_vec("dialogym/SkeletonMask-v0", 1, run=run).task
-    cores = [Core(task.core.examples, task.core.reward) for _ in range(2)]
+    cores = [CascadeBatch(task.core.examples, task.core.reward) for _ in range(2)]
     actions = torch.randint(16, (64, cores[0].response_length), generator=torch.Generator().manual_seed(0))
     for core in cores:
         core.reset(np.arange(64), np.arange(64))

@@ -10,10 +10,9 @@ import pytest
 import torch
 
 from dialogym import processes
-from dialogym.agents import recording
+from dialogym.agents import estimators
 from dialogym.agents.reinforce import Reinforce
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.rewards.mix import Mix
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources
@@ -21,7 +20,7 @@ from dialogym.runs.resources import Resources
 
 def gradients(run):
     """Summed exactly over the words, and with draws for all but a few."""
-    with mock.patch.object(recording, "COMMON_WORDS", 8):
+    with mock.patch.object(estimators, "COMMON_WORDS", 8):
         _, drawn = gradient(run)
     episodes, exact = gradient(run)
     assert not drawn.equal(exact)
@@ -30,7 +29,7 @@ def gradients(run):
 
 def gradient(run):
     resources = Resources.open(run, device="cpu")
-    core = Core(
+    core = CascadeBatch(
         Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), resources.device
     )
     settings = resources.settings.model_copy(update={"clip_norm": 1e9})

@@ -5,11 +5,10 @@ import math
 import numpy as np
 import pytest
 
-from dialogym.metrics.diversity import distinct, surprisal
 from dialogym.metrics.embedding import average_similarity, extrema_similarity
-from dialogym.metrics.overlap import bleu_of, bleu_statistics, corpus_bleu
 from dialogym.metrics.raters import krippendorff_alpha, sign_test
-from dialogym.metrics.resampling import Draws, Resampling
+from dialogym.metrics.significance import Draws, Resampling
+from dialogym.metrics.wording import bleu_of, bleu_statistics, corpus_bleu, distinct, surprisal
 from dialogym.reports.comparison.figures import relative_score
 
 

@@ -3,11 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from dialogym.metrics.diversity import distinct, echo_share, repeated_share, unique_share
-from dialogym.metrics.overlap import corpus_bleu, skeleton_figures
-from dialogym.metrics.resampling import bootstrap_interval
-from dialogym.metrics.significance import Estimate, spearman
-from dialogym.reports.curves import over_seeds
+from dialogym.metrics.significance import Estimate, bootstrap_interval, spearman
+from dialogym.metrics.wording import corpus_bleu, distinct, echo_share, repeated_share, skeleton_figures, unique_share
+from dialogym.reports.plots import over_seeds
 
 
 def test_diversity_by_hand():

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import dialogym
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_masker
 from dialogym.models.decoding import sample
 from dialogym.models.devices import pick_device
@@ -35,7 +34,7 @@ def test_a_token_step_reads_nothing_back_to_the_host(run):
     masker, generator, critic = (
         network.to("meta") for network in (resources.masker, resources.generator, resources.critic)
     )
-    core = Core(Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), "meta")
+    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), "meta")
     core.reset(np.arange(3), np.arange(3), repeats=2)
     noise = torch.empty(6, 12, device="meta")
     play_masker(core, masker, noise)

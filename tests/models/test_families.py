@@ -13,7 +13,7 @@ from dialogym.models.causal import CausalLm
 from dialogym.models.chat import ChatModel
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
-from dialogym.models.reading import PackedReading, is_faithful
+from dialogym.models.packing import PackedReading, is_faithful
 
 SIZES = {
     "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16,

@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 import dialogym
 from dialogym.agents.cascade import load_trained
 from dialogym.corpus.vocabulary import END
-from dialogym.envs.core import Core
+from dialogym.envs.cascade_batch import CascadeBatch
 from dialogym.envs.play import play_generator
 from dialogym.models.causal import CausalLm, prompt
 from dialogym.models.decoding import search
@@ -125,7 +125,7 @@ def test_the_environment_has_the_models_own_tokens_and_the_trainers_rewards(tune
     query = task.core.episodes().queries[0]
     assert query.endswith(tokenizer.decode(observation["query"], skip_special_tokens=True))
 
-    core = Core(task.core.examples, task.core.reward, subwords=task.resources.subwords)
+    core = CascadeBatch(task.core.examples, task.core.reward, subwords=task.resources.subwords)
     core.reset(torch.tensor([3]).numpy(), task.core._pairs[:, 2].numpy())
     core.mask(task.core.keep)
     play_generator(core, Resources.open(tuned).generator, None)

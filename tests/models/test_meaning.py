@@ -13,8 +13,7 @@ from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.text import tokenize
 from dialogym.models import meaning
-from dialogym.models.matcher import train_matcher
-from dialogym.models.meaning import MeaningRetriever
+from dialogym.models.meaning import MeaningRetriever, train_matcher
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
 from dialogym.runs.resources import Resources

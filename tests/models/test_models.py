@@ -9,8 +9,8 @@ from dialogym.errors import DialogymError
 from dialogym.models.decoding import draw, sample, search
 from dialogym.models.generator import Generator
 from dialogym.models.layers import BiEncoder
+from dialogym.models.lstm_steps import Stepper, for_decoding
 from dialogym.models.masker import Masker
-from dialogym.models.stepping import Stepper, for_decoding
 from dialogym.models.tokens import apply_mask, pad, with_end
 
 QUERIES = [[4, 5, 6, 4], [7], []]

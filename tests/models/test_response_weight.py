@@ -6,9 +6,9 @@ import torch
 
 from dialogym.corpus.text import split_cased
 from dialogym.models.hub import fetch
+from dialogym.models.language import tidy
 from dialogym.models.response_weight import ResponseWeight, split_words
 from dialogym.models.rgrw import Rgrw
-from dialogym.models.subwords import tidy
 
 pytestmark = pytest.mark.slow
 QUERY = "Orange or gold, pick one?!"

@@ -7,8 +7,7 @@ import pytest
 import torch
 import transformers
 
-from dialogym.corpus.dialogues import as_dialogue
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import as_dialogue, split_thought
 from dialogym.models.chat import ChatModel
 
 QWEN = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]

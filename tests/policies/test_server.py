@@ -19,8 +19,7 @@ import pytest
 from dialogym import DialogymError
 from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
-from dialogym.policies.requests import gets_openai_key
-from dialogym.policies.server import ServerPolicy
+from dialogym.policies.server import ServerPolicy, gets_openai_key
 from dialogym.rewards.builtin.judge import JudgeReward
 from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix

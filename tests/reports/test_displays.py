@@ -4,9 +4,9 @@ import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 
-from dialogym.reports.charts import binned, chart
 from dialogym.reports.dashboard import Dashboard
 from dialogym.reports.display import PlainLines
+from dialogym.reports.terminal import binned, chart
 
 AGENTS = [f"{agent}/{name}" for agent in ("masker", "generator") for name in ("kl", "entropy", "gradient_norm")]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dialogym.reports.training_curves import training_curves
+from dialogym.reports.plots import training_curves
 
 OLD = Path(__file__).parents[1] / "data/run-format-1"
 

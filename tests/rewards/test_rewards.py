@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from dialogym import DialogymError, Episodes
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_generator, play_masker
 from dialogym.rewards import registry
 from dialogym.rewards.mix import Mix, parse_terms
@@ -89,7 +88,7 @@ def test_any_response_gets_a_finite_score_that_ignores_its_batch(resources, name
 
 
 def played(resources, reward, repeats=1):
-    core = Core(Examples.of(resources.corpus, resources.neighbours, "test"), Mix(reward, resources))
+    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "test"), Mix(reward, resources))
     core.reset(np.arange(6), core.examples.random_pairs(np.arange(6), np.linspace(0, 0.99, 6)), repeats)
     play_masker(core, resources.masker, None)
     play_generator(core, resources.generator, None)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dialogym.rewards.files import read_rows
+from dialogym.rewards.files import read_responses
 
 MINE = """
 def turns(episodes):
@@ -108,7 +108,7 @@ def test_ratings_are_correlated_within_each_corpus(cli, run, write):
     assert ratings["spearman"] == pytest.approx(1 / 3)
     shown = cli(*arguments).out
     assert all(word in shown for word in ("[up]", "Verdict", "Worst against"))
-    design, report = ({row.turns[0] for row in read_rows(file, part)} for part in ("design", "report"))
+    design, report = ({row.turns[0] for row in read_responses(file, part)} for part in ("design", "report"))
     assert (design & report, len(design | report)) == (set(), 20)
 
 

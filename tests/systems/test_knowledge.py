@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import dialogym
-from dialogym.corpus.knowledge import read_graph
 from dialogym.corpus.text import tokenize
 from dialogym.jobs.compare.run import open_system
 from dialogym.progress import Progress
+from dialogym.systems.knowledge import read_graph
 from dialogym.systems.rgrw_paper.ccm import softmax_within
 from dialogym.systems.rgrw_paper.transe import TransE
 from dialogym.systems.workshop import Batch

@@ -8,20 +8,19 @@ import dialogym
 from dialogym.corpus.vocabulary import END, UNK, Vocabulary
 from dialogym.critics.bitext import bitext_loss
 from dialogym.jobs.compare.run import open_system
-from dialogym.metrics.keywords import keyword_figures, top_words
+from dialogym.jobs.keywords import keyword_figures, top_words
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
-from dialogym.models.narrow import replacing
+from dialogym.models.quantized import replacing
 from dialogym.models.response_weight import ResponseWeight
 from dialogym.models.rgrw import Rgrw, RgrwState
-from dialogym.models.sampled_softmax import SampledSoftmax
 from dialogym.models.tokens import pad
-from dialogym.models.transformer import TransformerGenerator
 from dialogym.progress import Progress
 from dialogym.rewards.mix import open_reward
 from dialogym.systems.rgrw_paper.copy import CopyGenerator
 from dialogym.systems.rgrw_paper.pointer_systems import Lexicon
-from dialogym.systems.rgrw_paper.tuning import EncodedQueries, SampledLoss
+from dialogym.systems.rgrw_paper.ts2s import TransformerGenerator
+from dialogym.systems.rgrw_paper.tuning import EncodedQueries, SampledLoss, SampledSoftmax
 
 QUERIES, RESPONSES = ["Do you like jazz now, Ann?", "Tea?", ""], ["Yes, I love jazz!", "No.", "So tea it is, Bob."]
 

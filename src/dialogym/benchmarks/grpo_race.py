@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dialogym.agents.held_out import play_held_out
 from dialogym.agents.learner import Learner
 from dialogym.benchmarks.arithmetic import counting, now, peak
 from dialogym.benchmarks.trl_race import WARM_UP, time_trl
@@ -20,7 +21,6 @@ from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix, RewardSpec
 from dialogym.rewards.trl import to_trl
 from dialogym.runs.resources import Resources
-from dialogym.stages.held_out import play_held_out
 
 
 def one_question(episodes: Episodes) -> list[bool]:

@@ -13,7 +13,7 @@ from dialogym.agents.evaluation import Evaluation
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import QueryRetriever, Words, distinct, occurrences
 from dialogym.corpus.vocabulary import END
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import Examples
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import Resources

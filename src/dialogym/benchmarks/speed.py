@@ -17,8 +17,7 @@ from dialogym.agents.pretraining import rehearsal
 from dialogym.agents.reinforce import Reinforce
 from dialogym.benchmarks.arithmetic import now, operations, peak
 from dialogym.corpus.vocabulary import END
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.jobs.sb3_settings import ENVIRONMENTS, Sb3Settings
 from dialogym.metrics.significance import Estimate
 from dialogym.models.generators import AnyGenerator
@@ -145,7 +144,7 @@ def _seconds_to(gain: float, curve: list[dict[str, float]]) -> float:
 
 
 def our_trainer(resources: Resources, mix: Mix, **changes: Any) -> Reinforce:
-    core = Core(Examples.of(resources.corpus, resources.neighbours, "train"), mix, resources.device)
+    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), mix, resources.device)
     settings = resources.settings.model_copy(update=changes)
     proxy = rehearsal(resources.corpus, resources.neighbours, settings)
     return Reinforce(core, resources.masker, resources.lstm, settings, masker_loss=proxy)

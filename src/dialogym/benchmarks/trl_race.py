@@ -10,8 +10,7 @@ import numpy as np
 
 from dialogym.agents.reinforce import Reinforce
 from dialogym.benchmarks.arithmetic import now
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_masker
 from dialogym.errors import DialogymError, import_extra
 from dialogym.models.causal import CausalLm, prompt
@@ -39,7 +38,7 @@ def race(resources: Resources, steps: int, progress: Progress) -> dict[str, Any]
     mix = Mix(resources.settings.reward, resources)
     examples = Examples.of(resources.corpus, resources.neighbours, "train")
     examples = examples.sample((steps + WARM_UP) * resources.settings.batch)
-    core = Core(examples, mix, resources.device, resources.subwords)
+    core = CascadeBatch(examples, mix, resources.device, resources.subwords)
     trainer, ends = Reinforce(core, resources.masker, resources.generator, resources.settings), []
     for _ in progress.track("Time our trainer", range(steps + WARM_UP), steps + WARM_UP):
         trainer.step()
@@ -51,7 +50,7 @@ def race(resources: Resources, steps: int, progress: Progress) -> dict[str, Any]
     return speeds | {"ratio": speeds["ours"] / speeds["trl"], "model": resources.settings.generator}
 
 
-def _rloo(resources: Resources, core: Core, steps: int, progress: Progress) -> list[float]:
+def _rloo(resources: Resources, core: CascadeBatch, steps: int, progress: Progress) -> list[float]:
     settings, generator = resources.settings.model_copy(update={"steps": steps}), resources.generator
     assert isinstance(generator, CausalLm)
     every = np.arange(len(core.examples))

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from dialogym.agents.assessment import judge_outcomes, signs_of_outcomes
 from dialogym.agents.evaluation import Evaluation
 from dialogym.benchmarks.speed import our_trainer
 from dialogym.corpus.text import tokenize
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import Examples
 from dialogym.progress import Progress
 from dialogym.rewards.episodes import Episodes, Reward
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import Resources
-from dialogym.stages.assessment import judge_outcomes, signs_of_outcomes
 from dialogym.verdict.outcome import Outcome
 from dialogym.verdict.reader import Reader
 from dialogym.verdict.verdict import judge

@@ -1,21 +1,131 @@
 """A prepared corpus: its turns as text and ids, and the pairs of each split."""
 
+import hashlib
+import tempfile
 import zlib
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
-from dialogym.corpus.conversation import CONTEXT_TURNS
-from dialogym.corpus.ragged import Ragged
-from dialogym.corpus.splits import SPLITS
+from dialogym.corpus.conversation import CONTEXT_TURNS, Conversation
+from dialogym.corpus.text import fingerprint
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
+
+_IN_MEMORY = 2**22
+
+
+@dataclass(frozen=True)
+class Ragged:
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of_ids(cls, rows: Iterable[Sequence[int]], folder: Path | None = None) -> "Ragged":
+        return RaggedWriter("i", folder).extend(rows).finish()
+
+    @classmethod
+    def of_bytes(cls, rows: Iterable[bytes]) -> "Ragged":
+        return RaggedWriter("B").extend(rows).finish()
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
+        """The first `width` values of each row, then zeros: int64 [*rows.shape, width]."""
+        places = self.offsets[rows][..., None] + np.arange(width)
+        real = places < self.offsets[rows + 1][..., None]
+        return np.where(real, self.values[np.where(real, places, 0)], 0).astype(np.int64)
+
+
+class RaggedWriter:
+    """Takes a few rows at a time. Many values go to a nameless file in `folder`, and come back memory-mapped."""
+
+    def __init__(self, typecode: str, folder: Path | None = None) -> None:
+        self._values, self._offsets, self._written = array(typecode), array("q", [0]), 0
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def add(self, values: bytes | list[int], lengths: Iterable[int]) -> None:
+        """Some rows, given as all their values in one run. Bytes are for a writer of bytes."""
+        self._offsets.extend(accumulate(lengths, initial=self._offsets.pop()))
+        self._values += array(self._values.typecode, values)
+        if len(self._values) > _IN_MEMORY:
+            self._spill()
+
+    def append(self, row: Iterable[int]) -> None:
+        self.add(values := [*row], [len(values)])
+
+    def extend(self, rows: Iterable[Iterable[int]]) -> "RaggedWriter":
+        for row in rows:
+            self.append(row)
+        return self
+
+    def finish(self) -> Ragged:
+        with self._file:
+            if not self._written:
+                return Ragged(np.asarray(self._values), np.asarray(self._offsets))
+            self._spill()
+            values = np.memmap(self._file, self._values.typecode, "r+", shape=self._written)
+            return Ragged(np.asarray(values), np.asarray(self._offsets))
+
+    def _spill(self) -> None:
+        self._file.write(self._values)
+        self._file.flush()
+        self._written += len(self._values)
+        del self._values[:]
+
+
+SPLITS = ("train", "validation", "test")
+UNSPLIT = -1
+_WANTED_PAIRS = 1250  # leaves 1,000 held-out queries once copies of training pairs are taken out
+_MOST_SHARE = 0.15
+
+
+def split_key(conversation: Conversation) -> int:
+    """Conversations of one key go to one split. Ready quadruples are split by their query."""
+    return text_key(" ".join(conversation.turns[:1] if conversation.retrieved else conversation.turns))
+
+
+def text_key(text: str) -> int:
+    """64 bits that are equal for two copies of an utterance."""
+    return int.from_bytes(hashlib.sha256(fingerprint(text).encode()).digest()[:8])
+
+
+def assign_splits(given: np.ndarray, keys: np.ndarray, pair_counts: np.ndarray, share: float) -> np.ndarray:
+    """Each conversation's place in `SPLITS`. It depends on the text alone: on neither the seed nor the order.
+
+    `given` has the corpus's own, or `UNSPLIT`. Those are kept, and a split that it lacks is taken from its training
+    conversations. Conversations with no split, beside a corpus that has its own, are divided as they would be alone.
+    """
+    named = set(np.unique(given).tolist())
+    if not named & {0, UNSPLIT}:  # a lone test file, given as the corpus
+        given, named = np.full_like(given, UNSPLIT), {UNSPLIT}
+    splits = given.clip(min=0)
+    for group in (0, UNSPLIT):
+        pool = np.flatnonzero(given == group)
+        total = pair_counts[pool].sum()
+        wanted = max(share * total, min(_WANTED_PAIRS, _MOST_SHARE * total))
+        for split in (2, 1):
+            if len(pool) and wanted and (split not in named or (group == UNSPLIT and 0 in named)):
+                pool = pool[np.argsort(keys[pool])[::-1]]
+                last = min(np.searchsorted(pair_counts[pool].cumsum(), wanted), len(pool) - 1)
+                taken = keys[pool] >= keys[pool[last]]
+                splits[pool[taken]], pool = split, pool[~taken]
+    return splits
+
 
 FORMAT_VERSION = 1
 NOTHING = -1
@@ -84,8 +194,8 @@ class Corpus:
         }
         if "ready_quadruples" in self.counts:
             arrays["ready_quadruples"] = self.ready_quadruples
-        for name, array in arrays.items():
-            np.save(folder / f"{name}.npy", array)
+        for name, values in arrays.items():
+            np.save(folder / f"{name}.npy", values)
         self.vocabulary.save(folder)
         write_manifest(
             folder / "corpus.json",

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dialogym.corpus.corpus import NOTHING, Corpus, reading_arrays
+from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, reading_arrays
 from dialogym.corpus.retrieval import QueryRetriever, SimilarTurns, Words, distinct, occurrences
 from dialogym.corpus.skeletons import proxy_skeleton
-from dialogym.corpus.splits import SPLITS
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest

@@ -12,7 +12,7 @@ from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue, turns_of
 from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, TURN_LISTS, field_name
 from dialogym.corpus.formats.messages import is_empty, is_message, messages_in, row_of
 from dialogym.corpus.formats.rows import Row
-from dialogym.corpus.readers import read_rows as read_rows
+from dialogym.corpus.readers import read_rows
 from dialogym.errors import DialogymError
 
 MOST_HELD_OUT = 1000

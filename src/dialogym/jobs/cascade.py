@@ -5,11 +5,11 @@ from typing import Any
 
 from dialogym import processes
 from dialogym.agents.baselines import Baseline
+from dialogym.agents.reinforcement import final_report, reinforce
 from dialogym.jobs.start import start_run
 from dialogym.progress import Progress
 from dialogym.rewards.mix import RewardSpec
-from dialogym.runs.trackers import Tracker
-from dialogym.stages.reinforcement import final_report, reinforce
+from dialogym.runs.log import Tracker
 
 
 def train(

@@ -8,25 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.corpus.dialogues import Dialogue, turns_of
+from dialogym.corpus.dialogues import Dialogue, split_thought, turns_of
 from dialogym.corpus.prompts import read_prompts
-from dialogym.corpus.thoughts import split_thought
 from dialogym.envs.talks import Talks
 from dialogym.errors import DialogymError
 from dialogym.jobs.learn_settings import LearnSettings
-from dialogym.jobs.scoring import scored, with_stored_scores
+from dialogym.jobs.scoring import MOMENTS, Side, read_sides, scored, side_of, with_stored_scores
 from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.policies.server import ServerPolicy
 from dialogym.progress import Progress
 from dialogym.reports.display import display
-from dialogym.reports.report import Report
+from dialogym.reports.pages import Report
 from dialogym.rewards.mix import Mix, RewardSpec, open_reward, try_reward
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources, check_judge
 from dialogym.settings import Settings
-from dialogym.stages.text_replies import MOMENTS, Side, read_sides, side_of
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.reader import Reader
 from dialogym.verdict.replies import Replies

@@ -2,31 +2,52 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dialogym.agents.preparation import check_response_weight
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import split_cased, tokenize
 from dialogym.critics.bitext import train_response_weight
 from dialogym.errors import DialogymError
 from dialogym.files import json_lines, new_folder, read_json, read_text, write_json
-from dialogym.metrics.keywords import keyword_figures, top_words
+from dialogym.metrics.significance import Draws, Resampling
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.response_weight import ResponseWeight
 from dialogym.models.tokens import encode, pad
-from dialogym.models.transformer import TransformerGenerator
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
-from dialogym.reports.pictures import png, word_curves
+from dialogym.reports.plots import png, word_curves
 from dialogym.rewards.files import Row
 from dialogym.runs.folder import require_unused, write_config
 from dialogym.settings import Settings
-from dialogym.stages.language_models import check_response_weight
+from dialogym.systems.rgrw_paper.ts2s import TransformerGenerator
+
+TOP = 4
+
+
+def top_words(words: Sequence[str], scores: Sequence[float] | np.ndarray) -> set[str]:
+    """The best distinct ones, in lower case. A tie goes to the earlier word, and a score of −inf rules a word out."""
+    order = np.argsort(-np.asarray(scores, dtype=np.float64), kind="stable")
+    return set(list(dict.fromkeys(words[place].lower() for place in order if scores[place] > -np.inf))[:TOP])
+
+
+def keyword_figures(found: Sequence[Collection[str]], wanted: Sequence[Collection[str]]) -> dict[str, Draws]:
+    """In percent, micro-averaged over the texts."""
+    keys = [{word.lower() for word in words} for words in wanted]
+    counts = np.array([[len(key.intersection(own)), len(own), len(key)] for own, key in zip(found, keys, strict=True)])
+    resampling, (hits, given, right) = Resampling(len(counts)), counts.T
+    return {
+        "precision": resampling.ratio(100 * hits, given),
+        "recall": resampling.ratio(100 * hits, right),
+        "f1": resampling.ratio(200 * hits, given + right),
+    }
+
 
 _QUERY, _RESPONSE = "Orange or gold, pick one", "Orange. Easy choice"  # those of the paper's figure
 _COMMON_WORDS = 50

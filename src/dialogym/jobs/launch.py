@@ -11,10 +11,16 @@ from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import display
 from dialogym.rewards.mix import Term, parse_terms
-from dialogym.runs.folder import RunFolder, fresh_path, require_unused
-from dialogym.runs.log import RunLog
-from dialogym.runs.resuming import is_out_of_space, is_resumed, keeping_work, resumed_settings
-from dialogym.runs.trackers import check_trackers
+from dialogym.runs.folder import (
+    RunFolder,
+    fresh_path,
+    is_out_of_space,
+    is_resumed,
+    keeping_work,
+    require_unused,
+    resumed_settings,
+)
+from dialogym.runs.log import RunLog, check_trackers
 from dialogym.settings import CommonSettings, read_config, with_config
 from dialogym.trust import remember, trusting, vet
 

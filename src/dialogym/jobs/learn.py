@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from dialogym import processes
+from dialogym.agents.held_out import Row, judge_measured, play_held_out, replies_of, sample_of, shown
 from dialogym.agents.learner import Learner
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_json, write_manifest
@@ -23,12 +24,11 @@ from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
 from dialogym.progress import Progress
-from dialogym.reports.report import Report
+from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
+from dialogym.runs.checkpoints import RewardedState, StartingRewards
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import Resources, check_judge
-from dialogym.runs.rewarded import RewardedState, StartingRewards
-from dialogym.stages.held_out import Row, judge_measured, play_held_out, replies_of, sample_of, shown
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 

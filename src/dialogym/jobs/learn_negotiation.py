@@ -6,13 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from dialogym.agents.held_out import play_held_out
 from dialogym.agents.imitation import imitate, imitation_figures
 from dialogym.agents.negotiator import Negotiator
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.negotiations import copy_negotiations, read_negotiations
 from dialogym.corpus.prompts import MOST_HELD_OUT
 from dialogym.envs.negotiation.game import Negotiations
 from dialogym.envs.negotiation.messages import opening
+from dialogym.envs.negotiation.people import copy_negotiations, read_negotiations
 from dialogym.envs.negotiation.scenarios import Scenario, scenarios_from
 from dialogym.errors import DialogymError
 from dialogym.jobs.launch import Launch
@@ -24,7 +25,6 @@ from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.runs.folder import START, RunFolder
-from dialogym.stages.held_out import play_held_out
 from dialogym.verdict.pairing import CONVERSATION
 
 _PEOPLE, _FIRST, _SECOND = "negotiations", "pretrained/negotiator", "pretrained/second_partner"

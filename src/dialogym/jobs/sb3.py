@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.cascade import save_trained
+from dialogym.agents.preparation import Run
 from dialogym.agents.sb3_policies import from_pretrained
 from dialogym.agents.sb3_training import Sb3Trainer
 from dialogym.envs.sb3 import DialogueVecEnv
@@ -14,8 +16,6 @@ from dialogym.progress import Progress
 from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.resources import Resources
 from dialogym.settings import RewardSettings
-from dialogym.stages.assessment import LiveCheck, finish
-from dialogym.stages.preparation import Run
 
 
 def train_sb3(*, progress: Progress | None = None, **options: Any) -> dict[str, Any]:

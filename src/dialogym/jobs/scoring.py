@@ -1,20 +1,104 @@
-"""Giving replies that come as text their rewards, for the verdict: by a mix, or from scores stored beside them."""
+"""Replies that come as text, from any trainer: reading them, and giving them their rewards for the verdict."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.thoughts import split_thought
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
+from dialogym.corpus.formats.fields import CHATS, EARLIER, PROMPTS, field_name
+from dialogym.corpus.formats.messages import is_empty, listed, messages_in, spelled_reply
+from dialogym.corpus.formats.rows import Row, number_in
+from dialogym.corpus.readers import read_rows
 from dialogym.errors import DialogymError
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
 from dialogym.rewards.mix import Mix
 from dialogym.rewards.texts import dialogue_episodes
-from dialogym.stages.text_replies import MOMENTS, Side
 from dialogym.verdict.replies import Replies
+
+MOMENTS = ("before", "after")
+
+
+class Side(NamedTuple):
+    """What one policy said, not yet scored."""
+
+    prompts: list[Dialogue]
+    conversations: list[Dialogue]
+
+
+def read_sides(path: str) -> dict[str, Side]:
+    """Of a file with a prompt, `before` and `after`. `-` is standard input."""
+    sides = {moment: Side([], []) for moment in MOMENTS}
+    for place, record in read_rows(path, MOMENTS):
+        if not isinstance(record, Mapping):
+            raise DialogymError(f'{place}: expected an object with "query" or "context", "before" and "after".')
+        row = _row(place, record)
+        stored = row.values["extras"] if isinstance(row.values.get("extras"), Mapping) else {}  # as `learn` has them
+        sided = {moment: _columns_at(row, moment) for moment in MOMENTS}
+        cells = row.values | stored | {f"reward_{at}": own["reward"] for at, own in sided.items() if "reward" in own}
+        prompt = Dialogue(row.chat(), {name: cell for name, cell in cells.items() if not is_empty(cell)})
+        columns = row.columns("extras", "query", *EARLIER, *MOMENTS)
+        for moment, side in sides.items():
+            if moment not in row.values:
+                raise DialogymError(f'{place}: "{moment}" is missing. Give the reply from {moment} training.')
+            own = sided[moment]
+            said = listed(own.get("conversation")) or spelled_reply(row.values[moment]) or row.values[moment]
+            extras = columns | own | stored | ({"reward": own["reward"]} if "reward" in own else {})
+            side.prompts.append(prompt)
+            side.conversations.append(continued(Dialogue(prompt, extras), said, f'{place}, "{moment}"'))
+    if not sides["after"].prompts:
+        raise DialogymError(f"{'standard input' if path == '-' else path} is empty: it has no line to judge.")
+    return sides
+
+
+def _row(place: str, record: Mapping[str, Any]) -> Row:
+    """Here a `context` of one text is one turn, and an empty cell of a prompt counts as no cell."""
+    cells = {}
+    for name, cell in record.items():
+        if field_name(name) == "context" and cell and isinstance(listed(cell), str) and not messages_in(cell):
+            cells[name] = [cell]
+        elif not (is_empty(cell) and field_name(name) in ("prompt", "query", "context")):
+            cells[name] = cell
+    row = Row(place, cells)
+    if row.field not in (*PROMPTS, *CHATS, *EARLIER) or not any(message.text for message in row.messages):
+        raise DialogymError(f'{place}: there is neither a "query" nor a "context" with a turn in it.')
+    return row
+
+
+def _columns_at(row: Row, moment: str) -> dict[str, Any]:
+    """A column such as `skeleton_before` is that side's `skeleton`. A stored `reward` is a number, or None."""
+    own = {name.removesuffix(f"_{moment}"): cell for name, cell in row.values.items() if name.endswith(f"_{moment}")}
+    if "reward" in own:
+        is_unscored = str(own["reward"]).strip().lower() in ("", "none", "null", "nan")
+        own["reward"] = None if is_unscored else number_in(own["reward"], row.place, f'"reward_{moment}"')
+    return own
+
+
+def continued(prompt: Dialogue, said: Any, place: str) -> Dialogue:
+    """`said` is a reply, or the turns that followed the prompt, the agent's first. They may repeat the prompt."""
+    if isinstance(said, str | Mapping):
+        said = [said]
+    if not isinstance(said, list | tuple) or not said:
+        raise DialogymError(f"{place}: expected a text or a list of turns, and found {said!r:.60}.")
+    if all(isinstance(turn, str) for turn in said):
+        turns = [{"role": ("assistant", "user")[number % 2], "content": text} for number, text in enumerate(said)]
+    else:
+        turns = list(as_dialogue(said, place))
+        own, asked = ([m for m in messages if m["role"] != "system"] for messages in (turns, prompt))
+        turns = own[len(asked) :] if [m["content"] for m in own[: len(asked)]] == [m["content"] for m in asked] else own
+    while turns and turns[-1]["role"] != "assistant":
+        turns.pop()
+    return Dialogue([*prompt, *(turns or [{"role": "assistant", "content": ""}])], prompt.extras)
+
+
+def side_of(prompts: Sequence[Dialogue], replies: Sequence[Any], name: str) -> Side:
+    if len(replies) != len(prompts):
+        raise DialogymError(f"{name} has {len(replies):,} replies for {len(prompts):,} prompts. Give one for each.")
+    numbered = enumerate(zip(prompts, replies, strict=True), 1)
+    return Side([*prompts], [continued(prompt, reply, f"{name}, reply {n}") for n, (prompt, reply) in numbered])
+
 
 _CASCADE_FIELDS = ("random_responses", "skeletons", "retrieved_queries", "retrieved_responses")
 _BATCH = 128

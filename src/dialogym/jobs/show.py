@@ -7,7 +7,7 @@ from typing import Any
 from dialogym.errors import DialogymError
 from dialogym.files import write_text
 from dialogym.reports.finished import FinishedRun
-from dialogym.reports.run_page import MARK, render_run_page
+from dialogym.reports.pages import MARK, render_run_page
 
 _HEAD_BYTES = 1000
 

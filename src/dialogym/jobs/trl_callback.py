@@ -14,16 +14,15 @@ from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.prompts import read_prompts
 from dialogym.errors import DialogymError, import_extra
 from dialogym.files import read_json, write_json
-from dialogym.jobs.scoring import scored
+from dialogym.jobs.scoring import scored, side_of
 from dialogym.models.trl import TrlModel
 from dialogym.plugins import name_of
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import PlainLines
-from dialogym.reports.report import Report
+from dialogym.reports.pages import Report
 from dialogym.reports.tables import print_report
 from dialogym.rewards.mix import Mix, RewardSpec
 from dialogym.rewards.trl import from_trl
-from dialogym.stages.text_replies import side_of
 from dialogym.verdict.replies import Replies
 from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 

@@ -13,11 +13,19 @@ from dialogym.corpus.vocabulary import END, PAD
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 from dialogym.models.hub import fetch, library
-from dialogym.models.language import add_lora, cache_argument, export, packable_length
+from dialogym.models.language import (
+    Subwords,
+    TextResponder,
+    add_lora,
+    cache_argument,
+    export,
+    gaps,
+    packable_length,
+    tidy,
+)
 from dialogym.models.packing import pack
 from dialogym.models.responder import State
 from dialogym.models.store import FORMAT_VERSION
-from dialogym.models.subwords import Subwords, TextResponder, gaps, tidy
 from dialogym.models.tokens import pad, trim
 
 LEAD = "B:"

@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.transcripts import Turn
 from dialogym.errors import DialogymError
 from dialogym.models.decoding import sample
 from dialogym.models.devices import autocast, pick_device
 from dialogym.models.hub import context_length, fetch
 from dialogym.models.language import add_lora, export, fuse_lora, packable_length
-from dialogym.models.reading import PackedReading, PaddedReading, Reading, alike_groups, is_faithful
+from dialogym.models.packing import PackedReading, PaddedReading, Reading, alike_groups, is_faithful
 from dialogym.models.responder import BANNED
 from dialogym.models.templates import Template
-from dialogym.models.turns import Trainable, Turn
+from dialogym.models.turns import Trainable
 
 _BATCH = 64
 _PIECE = 256  # tokens whose logits are computed together

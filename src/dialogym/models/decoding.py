@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD
+from dialogym.models.lstm_steps import for_decoding
 from dialogym.models.responder import BANNED, Responder, State
-from dialogym.models.stepping import for_decoding
 
 _BLOCK, _FEWEST_FOR_BLOCKS = 64, 2**16
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from dialogym.files import format_of
 from dialogym.models.causal import CausalLm
 from dialogym.models.generator import Generator
+from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.rgrw import Rgrw
-from dialogym.models.subwords import Subwords, TextResponder
 
 AnyGenerator = Generator | TextResponder
 

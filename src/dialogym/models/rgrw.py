@@ -14,11 +14,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from dialogym.corpus.vocabulary import PAD
 from dialogym.files import read_manifest
 from dialogym.models.hub import context_length, open_shell, save_shell
-from dialogym.models.narrow import Product, fp16_layer, has_fp16, has_int8, int8_layer, screened_logits
+from dialogym.models.language import Subwords, TextResponder, gaps, tidy
+from dialogym.models.quantized import Product, fp16_layer, has_fp16, has_int8, int8_layer, screened_logits
 from dialogym.models.responder import State
 from dialogym.models.response_weight import ResponseWeight, split_words
 from dialogym.models.store import FORMAT_VERSION
-from dialogym.models.subwords import Subwords, TextResponder, gaps, tidy
 from dialogym.models.tokens import pad
 
 _HEAD_SIZE = 64

@@ -8,8 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from dialogym.corpus.dialogues import Message
-from dialogym.corpus.thoughts import TAGS, closing_tag, split_thought
+from dialogym.corpus.dialogues import TAGS, Message, closing_tag, split_thought
 from dialogym.errors import DialogymError
 from dialogym.models.language import end_tokens, special_tokens, token_count
 

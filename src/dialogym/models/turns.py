@@ -2,27 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from dialogym.corpus.dialogues import Dialogue
-
-
-@dataclass(frozen=True)
-class Turn:
-    """Training uses these ids. The text, if it were encoded again, might give others."""
-
-    prompt: list[int]
-    ids: list[int]
-    """What the agent wrote, with its end token if it wrote one."""
-    log_probabilities: list[float]
-    text: str
-    """The reply, without any reasoning."""
-    is_cut: bool = False
-    """Whether it reached the cap on its length, and so has no end token."""
-    thought: str = ""
-    """The reasoning before the reply."""
+from dialogym.corpus.transcripts import Turn
 
 
 class Trainable(nn.Module):

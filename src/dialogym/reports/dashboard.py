@@ -1,8 +1,10 @@
-"""The live view of a run. With one reward term it fits 80 columns by 24 rows."""
+"""The live view of a run, in a terminal or a notebook. With one reward term it fits 80 columns by 24 rows."""
 
+import io
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
@@ -13,10 +15,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dialogym.progress import Progress
-from dialogym.reports.charts import binned, chart
-from dialogym.reports.stage import Stage, clock
-from dialogym.reports.summary import MISHAPS, speaker_of
-from dialogym.reports.terminal import plain, skeleton_line
+from dialogym.reports.summary import MISHAPS, Stage, clock, speaker_of
+from dialogym.reports.terminal import binned, chart, plain, skeleton_line
 
 _MOST_WIDTH = 110
 _SECONDS_AN_EXAMPLE = 4
@@ -195,3 +195,62 @@ def _conversation_table(messages: Sequence[Mapping[str, str]], wrap: bool, most_
     for row in rows:
         table.add_row(*row)
     return table
+
+
+_SECONDS_BETWEEN_FRAMES = 0.5
+_FRAME = (
+    '<pre class="tex2jax_ignore mathjax_ignore" style="white-space: pre; overflow-x: auto; line-height: normal; '
+    "font-family: Menlo, 'DejaVu Sans Mono', Consolas, monospace\">{}</pre>"
+)
+
+
+class NotebookDashboard(Dashboard):
+    def __init__(self) -> None:
+        super().__init__(Console(file=io.StringIO(), record=True, force_jupyter=False, width=100, height=60))
+        self._finished_html = self._finished_text = ""
+        self._output: Any = None
+        self._drawn_at = -float("inf")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end_stage()
+        self._draw()
+
+    def start(self, stage: str, total: int, done: int = 0) -> None:
+        super().start(stage, total, done)
+        self._draw()
+
+    def advance(self, steps: int = 1) -> None:
+        super().advance(steps)
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_FRAMES:
+            self._draw()
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        super().warn(warnings)
+        self._draw()
+
+    def note(self, text: str) -> None:
+        super().note(text)
+        self._draw()
+
+    def _draw(self) -> None:
+        """What the console has printed since the last frame stays for good, above the current view."""
+        html, text = self._printed()
+        self._finished_html, self._finished_text = self._finished_html + html, self._finished_text + text
+        if self._stage is not None:
+            self._console.print(self.render())
+        html, text = self._printed()
+        frame = {"text/html": _FRAME.format(self._finished_html + html), "text/plain": self._finished_text + text}
+        if self._output is not None:
+            self._output.update(frame, raw=True)
+        elif frame["text/plain"]:
+            self._output = import_module("IPython.display").display(frame, raw=True, display_id=True)
+        self._drawn_at = time.monotonic()
+
+    def _printed(self) -> tuple[str, str]:
+        """As escaped HTML and as plain text. The console then forgets it."""
+        html = self._console.export_html(clear=False, inline_styles=True, code_format="{code}")
+        self._console.file = io.StringIO()
+        return html, self._console.export_text()

@@ -7,10 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from dialogym.progress import Progress
-from dialogym.reports.dashboard import Dashboard
-from dialogym.reports.notebook import NotebookDashboard
-from dialogym.reports.stage import Stage, clock
-from dialogym.reports.summary import MISHAPS, speaker_of
+from dialogym.reports.dashboard import Dashboard, NotebookDashboard
+from dialogym.reports.summary import MISHAPS, Stage, clock, speaker_of
 from dialogym.reports.terminal import console, one_line
 
 _SECONDS_BETWEEN_LINES = 10

@@ -1,16 +1,26 @@
-"""The checkpoints of a stage in progress: the last two, each a folder that is whole or absent."""
+"""The checkpoints of a stage in progress, and what they can hold of a reward, which is a user's code."""
 
+import functools
+import inspect
+import random
 import shutil
-from collections.abc import Callable
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
+from dialogym import processes
 from dialogym.errors import DialogymError
 from dialogym.files import damaged_file, new_folder, read_manifest, write_manifest
+from dialogym.models.state import TrainingState, passed_over, state_of
 from dialogym.runs.folder import SPENT
 from dialogym.runs.records import file_stem
 
@@ -103,3 +113,136 @@ def _filled(outline: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case ["float", digits]:
             return float.fromhex(digits)
     return outline
+
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_MOST_ITEMS, _DEPTH = 30, 3
+
+
+def global_marks(thing: Any) -> dict[str, str]:
+    """For each variable of a module or class that the user's code names, a text that changes when its value does."""
+    marks: dict[str, str] = {}
+    seen: set[int] = set()
+
+    def visit(label: str, value: Any, names: set[str]) -> None:
+        while isinstance(value, functools.partial):
+            value = value.func
+        value = getattr(value, "__func__", value) if inspect.isroutine(value) else value
+        is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+        if not is_code:
+            marks.update({label: _mark(value)} if label else {})
+            value = type(value)
+        if id(value) in seen or not _is_users(value):
+            return
+        if inspect.isfunction(value):
+            seen.add(id(value))
+            names = {*_names(value.__code__)}
+            found = {name: value.__globals__[name] for name in names & value.__globals__.keys()}
+            found |= {"": value.__wrapped__} if hasattr(value, "__wrapped__") else {}
+        elif inspect.isclass(value):
+            seen.add(id(value))
+            found = {name: each for name, each in vars(value).items() if name == "__call__" or name[:2] != "__"}
+        else:  # of a module, only what the function reads; its own imports are followed no further than its names go
+            found = {name: each for name, each in getattr(value, "__dict__", {}).items() if name in names}
+        for name, each in found.items():
+            visit(name, each, names - {name})
+
+    visit("", getattr(thing, "__self__", thing), set())
+    return marks
+
+
+def _is_users(code: Any) -> bool:
+    module = code if inspect.ismodule(code) else sys.modules.get(getattr(code, "__module__", ""))
+    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
+    return name == "__main__" or bool(file and not file.startswith(_INSTALLED) and not name.startswith("dialogym."))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from _names(inner) if isinstance(inner, CodeType) else ()
+
+
+def _mark(value: Any, depth: int = _DEPTH) -> str:
+    """Of a large value it reads only the size and the first items, since it is taken at every step."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return str(hash(value.getstate()))
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, dict | list | tuple | set | deque):
+        items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS if depth else 0)
+        return repr([len(value), *(_mark(item, depth - 1) for item in items)])
+    return _mark(vars(value), depth) if hasattr(value, "__dict__") and _is_users(type(value)) else repr(value)
+
+
+class StartingRewards:
+    """A user's rewards as they were before the first check. Make one just before that check.
+
+    A resumed run repeats the check, since a reward may have been mended. A checkpoint then puts the rewards' attributes
+    back, so the check must see the stored attributes too, or the two sides would be scored differently.
+    """
+
+    def __init__(self, run: Path, rewards: Mapping[str, Any], note: Callable[[str], None]) -> None:
+        self._kept, state = Checkpoints(run, "rewards-before-training"), TrainingState({}, rewards)
+        if processes.by_first(lambda: self._kept.last_good(note)):
+            state.restore(self._kept.read(1))
+        self._state = copied(state.capture()) if any(map(state_of, rewards.values())) else None
+
+    def keep(self) -> None:
+        """Call this once the first step is done. A run that fails before that leaves nothing behind."""
+        if self._state and processes.rank() == 0:
+            self._kept.write(1, self._state)
+            self._kept.mark_finished()
+
+
+class RewardedState(TrainingState):
+    """`shared` has the `optimizer`, and `own` has the user's rewards and baseline.
+
+    A step asks for its rewards before it changes a weight. So if it fails, the weights as they are and a copy of `own`
+    from its beginning make a checkpoint of the step before. A process may fail alone, so each has all the copies.
+    """
+
+    def __init__(self, shared: Mapping[str, Any], own: Mapping[str, Any], before: Mapping[str, float]) -> None:
+        """`before` has the figures of the check before training, by the reward as it is now."""
+        super().__init__(shared, own)
+        self.before, self.is_updated = before, False
+        """The loop sets `is_updated` once nothing is left of a step but its live check."""
+        self._globals = self._global_marks()
+        self._named: set[tuple[str, str]] = set()
+        # A list that the hook empties. If the hook held `self`, the optimiser's memory would outlive the stage.
+        self._before_update = copies = list[dict[str, Any]]()
+        shared["optimizer"].register_step_pre_hook(lambda *_: copies.clear())
+
+    def begin_step(self, note: Callable[[str], None]) -> None:
+        """An attribute is named once, when it is first seen to hold what a checkpoint leaves out."""
+        for owner, thing in self._own.items():
+            if new := [name for name in passed_over(thing) if (owner, name) not in self._named]:
+                self._name(owner, new, "", note)
+        self.is_updated = False
+        self._before_update[:] = processes.gathered(copied(self._capture_own()))
+
+    def end_step(self, note: Callable[[str], None]) -> None:
+        """A global variable is named once, when it is first seen to change."""
+        for owner, marks in self._global_marks().items():
+            changed = [name for name, mark in marks.items() if mark != self._globals[owner].get(name)]
+            if new := [name for name in changed if (owner, name) not in self._named]:
+                self._name(owner, new, "the global ", note)
+
+    def _global_marks(self) -> dict[str, dict[str, str]]:
+        return {owner: global_marks(thing) for owner, thing in self._own.items() if not hasattr(thing, "state_dict")}
+
+    def _name(self, owner: str, names: list[str], kind: str, note: Callable[[str], None]) -> None:
+        self._named.update((owner, name) for name in names)
+        note(
+            f"Checkpoints leave out {kind}{', '.join(names)} of the {owner.replace('/', ' ')}. "
+            "Where such state changes, a resumed run may differ from an unbroken one. To keep it, give your object the "
+            "methods state_dict() and load_state_dict(), and no secret in them."
+        )
+
+    def salvage(self, step: int) -> tuple[int, dict[str, Any]] | None:
+        """After a failure within `step`, the last step that can be checkpointed, with its state."""
+        if self._before_update:
+            return step - 1, self._with_shared(self._before_update)
+        if self.is_updated and processes.count() == 1 and all(weight.isfinite().all() for weight in self._weights):
+            return step, self.capture()  # the update is done, and the live check after it failed
+        return None

@@ -9,8 +9,8 @@ import numpy as np
 
 from dialogym.corpus.cache import cached_corpus, cached_matches, cached_neighbours
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.exclusion import without_pairs_of
 from dialogym.corpus.neighbours import Neighbours, every_pair
+from dialogym.corpus.overlap import without_pairs_of
 from dialogym.corpus.retrieval import QueryRetriever
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.critics.base import Critic
@@ -23,12 +23,11 @@ from dialogym.models.devices import pick_device
 from dialogym.models.generator import Generator
 from dialogym.models.generators import AnyGenerator, load_generator
 from dialogym.models.hub import fetch_tokenizer
+from dialogym.models.language import Subwords
 from dialogym.models.masker import Masker
-from dialogym.models.matcher import Matcher
-from dialogym.models.meaning import MeaningRetriever, Retriever
+from dialogym.models.meaning import Matcher, MeaningRetriever, Retriever
 from dialogym.models.response_weight import ResponseWeight
 from dialogym.models.store import Network
-from dialogym.models.subwords import Subwords
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import SILENT, Progress
 from dialogym.runs.folder import RunFolder

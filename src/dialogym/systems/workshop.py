@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dialogym.agents.preparation import ensure, ensure_matcher, ensure_retrieval, fit_vectors
 from dialogym.agents.pretraining import Pretraining
 from dialogym.corpus.corpus import NOTHING
-from dialogym.corpus.knowledge import Graph
 from dialogym.corpus.text import tokenize
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, fit
@@ -22,7 +22,7 @@ from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
 from dialogym.runs.records import file_stem
 from dialogym.runs.resources import Resources
-from dialogym.stages.preparation import ensure, ensure_matcher, ensure_retrieval, fit_vectors
+from dialogym.systems.knowledge import Graph
 from dialogym.systems.settings import CompareSettings
 
 N = TypeVar("N", bound=Network)

@@ -11,8 +11,8 @@ import numpy as np
 import regex
 
 from dialogym.corpus.text import split_cased, tokenize
-from dialogym.metrics.diversity import echo_share, repeated_share
 from dialogym.metrics.significance import Estimate
+from dialogym.metrics.wording import echo_share, repeated_share
 from dialogym.verdict.contrast import Contrast, Sign
 from dialogym.verdict.reader import PAUSES, QUESTION_MARKS, STOPS, Words, is_word, pieces
 from dialogym.verdict.replies import Reply

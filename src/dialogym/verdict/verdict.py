@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.metrics.diversity import distinct, echo_share, repeated_share, unique_share
 from dialogym.metrics.significance import Estimate
+from dialogym.metrics.wording import distinct, echo_share, repeated_share, unique_share
 from dialogym.verdict.contrast import Contrast, Shift, Sign
 from dialogym.verdict.habits import repeats_own_turn
 from dialogym.verdict.learned import describe_learning

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from dialogym.agents.baselines import make_baseline
-from dialogym.corpus.knowledge import Graph, read_graph
 from dialogym.errors import DialogymError
 from dialogym.files import damaged_file
 from dialogym.jobs.compare.judges import critic_digest
@@ -16,10 +15,11 @@ from dialogym.jobs.start import check_reinforcement
 from dialogym.progress import Progress
 from dialogym.rewards.mix import parse_terms
 from dialogym.runs.folder import RunFolder
+from dialogym.runs.log import check_trackers
 from dialogym.runs.records import ComparisonFolder
 from dialogym.runs.resources import RESPONSE_WEIGHT, critic_part, open_critic
-from dialogym.runs.trackers import check_trackers
 from dialogym.settings import LanguageModelSettings, WeightSettings
+from dialogym.systems.knowledge import Graph, read_graph
 from dialogym.systems.registry import Entry, parse_systems
 from dialogym.systems.settings import KNOWING, CompareSettings
 from dialogym.trust import vet

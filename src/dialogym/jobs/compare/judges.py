@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
+from dialogym.agents.preparation import ensure, train_judge
 from dialogym.critics.base import Critic
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import SenseCritic
@@ -17,7 +18,6 @@ from dialogym.files import digest, read_json
 from dialogym.jobs.compare.recording import Queries
 from dialogym.runs.records import file_stem
 from dialogym.runs.resources import critic_folder, critic_part, open_critic
-from dialogym.stages.preparation import ensure, train_judge
 from dialogym.systems.settings import OWN
 from dialogym.systems.workshop import Workshop
 

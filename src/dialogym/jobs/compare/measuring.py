@@ -11,8 +11,8 @@ from dialogym.files import digest
 from dialogym.jobs.compare.judges import Judge, critic_digest
 from dialogym.jobs.compare.recording import Queries
 from dialogym.jobs.compare.vectors import Embedder, choose_vectors
-from dialogym.metrics.diversity import surprisal
 from dialogym.metrics.embedding import average_similarity, extrema_similarity
+from dialogym.metrics.wording import surprisal
 from dialogym.runs.records import Record
 from dialogym.systems.settings import OWN
 from dialogym.systems.workshop import Workshop

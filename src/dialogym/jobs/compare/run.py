@@ -19,11 +19,18 @@ from dialogym.plugins import describe_failure
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.comparison.report import write_report
 from dialogym.reports.display import display
-from dialogym.runs.folder import RunFolder, fresh_path, require_unused, write_config
+from dialogym.runs.folder import (
+    RunFolder,
+    fresh_path,
+    is_out_of_space,
+    is_resumed,
+    keeping_work,
+    require_unused,
+    write_config,
+)
 from dialogym.runs.log import RunLog
 from dialogym.runs.records import ComparisonFolder, Record, file_stem
 from dialogym.runs.resources import Resources
-from dialogym.runs.resuming import is_out_of_space, is_resumed, keeping_work
 from dialogym.settings import with_config
 from dialogym.systems.registry import BUILT_IN, Entry
 from dialogym.systems.settings import CompareSettings

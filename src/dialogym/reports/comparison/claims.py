@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.metrics.resampling import Draws
+from dialogym.metrics.significance import Draws
 from dialogym.reports.comparison.figures import RGRW_RIVALS, Figures
 
 Leads = dict[str, Draws]

@@ -7,8 +7,8 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from dialogym.corpus.text import tokenize
-from dialogym.metrics.overlap import bleu_of, bleu_statistics, outcome_figures
-from dialogym.metrics.resampling import Draws, Resampling
+from dialogym.metrics.significance import Draws, Resampling
+from dialogym.metrics.wording import bleu_of, bleu_statistics, outcome_figures
 from dialogym.runs.ratings import Ratings
 from dialogym.runs.records import Record
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from dialogym.reports.comparison.plots import Plot
 from dialogym.reports.comparison.tables import claim_text, coverage
-from dialogym.reports.pictures import png
+from dialogym.reports.plots import png
 from dialogym.reports.terminal import one_line
 
 _GREEN, _RED, _GREY = "#1a7f37", "#cf222e", "#57606a"

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from dialogym.reports.pictures import png, word_curves
+from dialogym.reports.plots import png, word_curves
 from dialogym.reports.terminal import one_line
 from dialogym.runs.records import Record
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from dialogym.files import read_json, write_json, write_text
 from dialogym.metrics.raters import sign_test
-from dialogym.metrics.resampling import Draws
+from dialogym.metrics.significance import Draws
 from dialogym.reports.comparison.claims import check_claims
 from dialogym.reports.comparison.figures import SEVERAL, Figures
 from dialogym.reports.comparison.page import render_page

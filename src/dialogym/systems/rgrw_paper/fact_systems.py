@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.knowledge import WHERE_TO_GET, Fact
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.models.tokens import pad
+from dialogym.systems.knowledge import WHERE_TO_GET, Fact
 from dialogym.systems.rgrw_paper.fact_networks import FactGenerator, Facts, FactState
 from dialogym.systems.rgrw_paper.pointer_systems import PointingSystem
 from dialogym.systems.rgrw_paper.transe import TransE

@@ -8,15 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dialogym.agents.preparation import check_rgrw, ensure, new_rgrw
 from dialogym.corpus.text import split_cased
 from dialogym.critics.bitext import train_response_weight
 from dialogym.models import rgrw
 from dialogym.models.hub import fetch_tokenizer
-from dialogym.models.narrow import Product, replacing
+from dialogym.models.quantized import Product, replacing
 from dialogym.models.response_weight import ResponseWeight
 from dialogym.runs.resources import RESPONSE_WEIGHT
-from dialogym.stages.language_models import check_rgrw, new_rgrw
-from dialogym.stages.preparation import ensure
 from dialogym.systems.generative import GenerativeSystem
 from dialogym.systems.rgrw_paper.tuning import EncodedQueries, SampledLoss
 from dialogym.systems.settings import CompareSettings

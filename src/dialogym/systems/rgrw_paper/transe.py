@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.knowledge import Graph
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.store import Network
 from dialogym.progress import Progress
+from dialogym.systems.knowledge import Graph
 
 _MARGIN, _BATCH, _RATE = 0.5, 4096, 0.05
 

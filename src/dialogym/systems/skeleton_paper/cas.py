@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dialogym.agents.assessment import LiveCheck
 from dialogym.agents.cascade import Cascade
+from dialogym.agents.preparation import Run, prepare
+from dialogym.agents.reinforcement import reinforce
 from dialogym.models.masker import Masker
 from dialogym.rewards.mix import parse_terms
 from dialogym.runs.resources import critic_part
-from dialogym.stages.assessment import LiveCheck
-from dialogym.stages.preparation import Run, prepare
-from dialogym.stages.reinforcement import reinforce
 from dialogym.systems.skeleton_paper.mmi import inverse_model
 from dialogym.systems.system import Reply, System
 from dialogym.systems.workshop import Workshop

@@ -1,6 +1,7 @@
-"""The rules of an episode, for a batch of them. The trainer and every environment step this one class."""
+"""The rules of the cascade's episode, for a batch of them. The trainer and every token environment step these."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -8,20 +9,56 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.corpus import NOTHING
+from dialogym.corpus.corpus import NOTHING, Corpus
+from dialogym.corpus.neighbours import Neighbours
 from dialogym.corpus.skeletons import skeleton_text
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import END, PAD, UNK
-from dialogym.envs.examples import Examples
-from dialogym.models.subwords import Subwords
+from dialogym.errors import DialogymError
+from dialogym.models.language import Subwords
 from dialogym.models.tokens import apply_mask, encode, lengths, pad
 from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix, Scores
 
+
+@dataclass(frozen=True)
+class Examples:
+    """An example is a row of (pair, retrieved pair), and is known by the number of its row."""
+
+    corpus: Corpus
+    rows: np.ndarray
+    responses: np.ndarray
+    """The pairs that random responses are drawn from: those of the same split."""
+
+    @classmethod
+    def of(cls, corpus: Corpus, neighbours: Neighbours, split: str, retrieval: str = "query") -> "Examples":
+        rows = neighbours.rows(corpus, split, retrieval)
+        if not len(rows):
+            raise DialogymError(f"The {split} split has no example under {retrieval} retrieval. Use a larger corpus.")
+        return cls(corpus, rows, corpus.split(split))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def with_words(self) -> "Examples":
+        """Only those whose query retrieved something, and so leave the masker a choice."""
+        return Examples(self.corpus, self.rows[self.rows[:, 1] != NOTHING], self.responses)
+
+    def sample(self, count: int) -> "Examples":
+        """At most `count`, in a shuffled order that is the same for every run on this corpus."""
+        return Examples(self.corpus, np.random.default_rng(0).permutation(self.rows)[:count], self.responses)
+
+    def random_pairs(self, examples: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """For each example, a pair of its split other than its own, picked by uniform `noise`."""
+        own = np.searchsorted(self.responses, self.rows[examples, 0])
+        ahead = 1 + (noise.astype(np.float64) * (len(self.responses) - 1)).astype(np.int64)
+        return self.responses[(own + ahead) % len(self.responses)]
+
+
 _GIVEN = ("queries", "retrieved_queries", "references", "retrieved_responses", "random_responses")
 
 
-class Core:
+class CascadeBatch:
     """Each slot holds an episode: a masking phase, a response phase, and then one reward.
 
     An action tensor has a row for every slot, and a slot that is not in that action's phase ignores it.

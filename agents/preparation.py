@@ -1,7 +1,7 @@
-"""The stages before reinforcement learning. Each is skipped if the run's folder has its result."""
+"""The cascade's stages before reinforcement learning. Each is skipped if the run's folder has its result."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -9,19 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from dialogym.agents.baselines import Baseline
-from dialogym.agents.pretraining import Pretraining
-from dialogym.agents.tuning import tune
+from dialogym.agents.pretraining import Pretraining, tune
 from dialogym.corpus.cache import cached_neighbours
 from dialogym.critics.base import Critic
 from dialogym.critics.bitext import train_response_weight
 from dialogym.critics.lstm import LstmCritic
-from dialogym.critics.sense_training import new_critic, training_of
+from dialogym.critics.sense import new_critic, training_of
 from dialogym.critics.training import CriticTraining, new_lstm_critic
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_generator, play_masker
+from dialogym.errors import DialogymError, import_extra
+from dialogym.models.causal import CausalLm
 from dialogym.models.devices import seed_stage, uniform
-from dialogym.models.matcher import train_matcher
+from dialogym.models.hub import fetch, fetch_tokenizer
+from dialogym.models.meaning import train_matcher
+from dialogym.models.response_weight import ResponseWeight
+from dialogym.models.rgrw import Rgrw
 from dialogym.models.store import Network
 from dialogym.models.word_vectors import WordVectors
 from dialogym.processes import by_first
@@ -30,7 +33,57 @@ from dialogym.rewards.mix import Mix, Term
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import LANGUAGE_MODEL, MATCHER, MATCHES, RESPONSE_WEIGHT, Resources, critic_part
 from dialogym.settings import Settings
-from dialogym.stages.language_models import new_language_model
+
+
+def check_language_model(settings: Settings) -> None:
+    if settings.generator == "rgrw":
+        check_rgrw(settings)
+    elif settings.generator != "lstm":
+        fetch_tokenizer(settings.generator, "causal")
+        if settings.lora_rank:
+            import_extra("peft", "transformers")
+    if settings.lora_rank and settings.generator in ("lstm", "rgrw"):
+        raise DialogymError("--lora-rank is for a Hugging Face causal model. Name one as --generator.")
+
+
+def check_rgrw(settings: Settings) -> None:
+    tokenizer = fetch_tokenizer(settings.rgrw_encoder, "encoder")[1]
+    blocks = fetch_tokenizer(settings.rgrw_decoder, "gpt2")[0].n_layer
+    if any(number >= blocks for number in settings.unfreeze):
+        raise DialogymError(f"{settings.rgrw_decoder} has blocks 0 to {blocks - 1}, so --unfreeze can name only those.")
+    check_response_weight(settings)
+    if settings.response_weight:
+        theirs = ResponseWeight.load(Path(settings.response_weight).expanduser()).tokenizer
+        if theirs.get_vocab() != tokenizer.get_vocab():
+            raise DialogymError(
+                f"The response weight in {settings.response_weight} has another tokenizer than "
+                f"{settings.rgrw_encoder}, so their tokens would not line up. Train it with that --rgrw-encoder."
+            )
+
+
+def check_response_weight(settings: Settings) -> None:
+    if settings.response_weight:
+        ResponseWeight.load(Path(settings.response_weight).expanduser())
+        return
+    fetch_tokenizer(settings.rgrw_encoder, "encoder")
+    if settings.weight_size % settings.weight_heads:
+        raise DialogymError("--weight-size must be a multiple of --weight-heads.")
+
+
+def new_language_model(resources: Resources) -> CausalLm | Rgrw:
+    settings = resources.settings
+    if settings.generator == "rgrw":
+        return new_rgrw(settings, resources.response_weight).to(resources.device)
+    return CausalLm(*fetch(settings.generator, "causal"), settings.max_length, settings.lora_rank).to(resources.device)
+
+
+def new_rgrw(
+    settings: Settings, weight: ResponseWeight | None, plain_attention: bool = True, unfrozen: Sequence[int] = ()
+) -> Rgrw:
+    encoder, decoder = fetch(settings.rgrw_encoder, "encoder"), fetch(settings.rgrw_decoder, "gpt2")
+    shape = settings.max_length, settings.cross_size, plain_attention, unfrozen or settings.unfreeze
+    return Rgrw(encoder, decoder, weight, *shape).unfreeze().eval()
+
 
 _CHUNK = 256
 
@@ -149,7 +202,7 @@ def cascade_samples(resources: Resources, progress: Progress, varied: bool = Fal
     """
     settings, corpus = resources.settings, resources.corpus
     examples = Examples.of(corpus, resources.word_neighbours, "train").sample(settings.critic_samples)
-    core = Core(examples, Mix("length", resources), resources.device)
+    core = CascadeBatch(examples, Mix("length", resources), resources.device)
     chunks = np.array_split(np.arange(len(examples)), math.ceil(len(examples) / _CHUNK))
     responses = []
     for number, chunk in enumerate(progress.track("Sample for the critic", chunks, len(chunks))):

@@ -6,22 +6,19 @@ from typing import Any
 import torch
 
 from dialogym import processes
+from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.cascade import save_trained, starting_agents
+from dialogym.agents.preparation import Run
 from dialogym.agents.pretraining import rehearsal
-from dialogym.agents.refresh import CriticRefresh
-from dialogym.agents.reinforce import Reinforce
-from dialogym.envs.core import Core
-from dialogym.envs.examples import Examples
+from dialogym.agents.reinforce import CriticRefresh, Reinforce
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.files import digest
 from dialogym.models.state import load_state, state_of
 from dialogym.rewards.mix import Mix
-from dialogym.runs.checkpoints import Checkpoints
+from dialogym.runs.checkpoints import Checkpoints, RewardedState, StartingRewards
 from dialogym.runs.folder import START
 from dialogym.runs.resources import Resources
-from dialogym.runs.rewarded import RewardedState, StartingRewards
 from dialogym.settings import Settings
-from dialogym.stages.assessment import LiveCheck, finish
-from dialogym.stages.preparation import Run
 
 _REWARDS = "rewards-after-training"
 
@@ -46,7 +43,7 @@ def reinforce(run: Run) -> None:
     # A refreshed critic is a copy. The checks and the report keep the frozen one, so that they compare like with like.
     judged_by = Resources(folder, settings) if settings.refresh_every else resources
     examples = Examples.of(resources.corpus, resources.neighbours, "train", settings.retrieval)
-    core = Core(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
+    core = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
     start = starting_agents(resources)
     agents, proxy = (resources.masker, resources.generator), rehearsal(resources.corpus, resources.neighbours, settings)
     trainer = Reinforce(core, *agents, _reseeded(resources), run.baseline, start, proxy)

@@ -1,16 +1,45 @@
-"""RLOO, GRPO and PPO, as pure functions from `Rollouts` to advantages and from those to a loss.
-
-Advantages, values and log-probabilities are [episodes, actions]. Each action is credited with the rewards of its own
-turn and of the later ones. A loss is a sum over an episode's actions and a mean over episodes: a mean over actions
-would favour replies of some lengths. `anchor` weighs the KL divergence from the reference policy.
-"""
+"""RLOO, GRPO and PPO, as pure functions from a batch of episodes to advantages and from those to a loss."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from dialogym.agents.rollouts import Rollouts
+
+@dataclass(frozen=True)
+class Rollouts:
+    """Each tensor but `rewards` is [episodes, actions]. A row has the agent's actions in order, and then padding."""
+
+    ids: Tensor
+    written: Tensor
+    """Which of the ids the agent wrote. Nothing else gets a gradient."""
+    turns: Tensor
+    """The turn that each action belongs to, from 0."""
+    old_log_probabilities: Tensor
+    """By the policy that sampled the actions. Like the next, they are 0 where nothing was written."""
+    reference_log_probabilities: Tensor
+    """By the policy before training."""
+    rewards: Tensor
+    """float64 [episodes, turns]: what was paid after each turn. A NaN leaves its episode out."""
+    samples: int
+    """This many episodes in a row are a group: they began with the same prompt."""
+
+    @property
+    def scored(self) -> Tensor:
+        """bool [episodes]."""
+        return ~self.rewards.isnan().any(1)
+
+    def select(self, rows: Tensor) -> Self:
+        """Some episodes, for a loss. They no longer make whole groups."""
+        return replace(self, **{part.name: getattr(self, part.name)[rows] for part in fields(self)[:-1]}, samples=1)
+
+
+# RLOO, GRPO and PPO, as pure functions from `Rollouts` to advantages and from those to a loss.
+# Advantages, values and log-probabilities are [episodes, actions]. Each action is credited with the rewards of its own
+# turn and of the later ones. A loss is a sum over an episode's actions and a mean over episodes: a mean over actions
+# would favour replies of some lengths. `anchor` weighs the KL divergence from the reference policy.
 
 ALGORITHMS = ("rloo", "grpo", "ppo")
 _SMALL = 1e-4  # as in TRL

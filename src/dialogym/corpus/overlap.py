@@ -1,17 +1,22 @@
-"""Finding the held-out pairs that repeat a training pair with small changes, without comparing all with all."""
+"""Keeping what is evaluated apart from what is trained on: near copies within a corpus, and pairs across corpora."""
 
+import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from dialogym.corpus.ragged import Ragged
+from dialogym.corpus.corpus import Corpus, Ragged
+from dialogym.corpus.text import fingerprint
+from dialogym.errors import DialogymError
 
 _LEAST_IN_A_TURN = 0.3  # one long query with two unlike answers is no copy
 _FEWEST_SHARED = 5  # with fewer words, two people may well say the same by chance
 _HASHES, _ROUNDS, _REACH = 32, 24, 2
 _MARGIN = 0.15  # for the error of a similarity that is estimated from signatures
-_BLOCK = 2**11
+_COMPARED_AT_ONCE = 2**11
 
 
 def are_near_copies(
@@ -53,7 +58,7 @@ def are_near_copies(
 
 
 def _blocks(values: np.ndarray) -> list[np.ndarray]:
-    return [values[start : start + _BLOCK] for start in range(0, len(values), _BLOCK)]
+    return [values[start : start + _COMPARED_AT_ONCE] for start in range(0, len(values), _COMPARED_AT_ONCE)]
 
 
 def _min_hashes(words: np.ndarray, factors: np.ndarray) -> np.ndarray:
@@ -81,3 +86,43 @@ def _overlap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _distinct(words: np.ndarray) -> np.ndarray:
     return np.count_nonzero(np.diff(np.sort(words), prepend=np.uint32(0)), -1)
+
+
+_TELLING_CHARACTERS = 40
+
+
+def without_dialogues(corpus: Corpus, dialogues: Iterable[Sequence[str]]) -> Corpus:
+    """Without every training conversation that shares two turns in a row, or one long turn, with a dialogue.
+
+    Case, spaces and punctuation are ignored. The result serves critics only: its retrievals would be stale.
+    """
+    keys = [[fingerprint(turn) for turn in turns] for turns in dialogues]
+    couples = {couple for turns in keys for couple in pairwise(turns)}
+    telling = {key for turns in keys for key in turns if len(key) >= _TELLING_CHARACTERS}
+    own = [fingerprint(corpus.text(turn)) for turn in range(len(corpus.texts))]
+    pairs = corpus.critic_pairs.tolist()
+    shared = [p for p in pairs if (own[p], own[p + 1]) in couples or own[p] in telling or own[p + 1] in telling]
+    kept = {
+        name: corpus.pairs[name][~np.isin(corpus.first_turn[corpus.pairs[name]], corpus.first_turn[shared])]
+        for name in ("train", "filtered")
+    }
+    counts = {"train": len(kept["train"]), "excluded": len(pairs) - sum(map(len, kept.values()))}
+    return replace(corpus, pairs=corpus.pairs | kept, counts=corpus.counts | counts)
+
+
+def without_pairs_of(corpus: Corpus, trained_on: Corpus) -> Corpus:
+    """Without the held-out pairs that models pretrained on another corpus have seen."""
+
+    def key(source: Corpus, pair: int) -> tuple[str, str]:
+        return fingerprint(source.query(pair)), fingerprint(source.response(pair))
+
+    seen = {key(trained_on, pair) for pair in trained_on.critic_pairs}
+    pairs, counts, digest = dict(corpus.pairs), dict(corpus.counts), hashlib.sha256(corpus.digest.encode())
+    for split in ("validation", "test"):
+        pairs[split] = pairs[split][[key(corpus, pair) not in seen for pair in pairs[split]]]
+        counts[f"{split}_seen_in_training"] += counts[split] - len(pairs[split])
+        counts[split] = len(pairs[split])
+        digest.update(pairs[split].tobytes())
+        if counts[split] < 2:
+            raise DialogymError(f"The models were pretrained on this corpus's {split} pairs. Add --from-scratch.")
+    return replace(corpus, pairs=pairs, counts=counts, digest=digest.hexdigest())

@@ -1,0 +1,102 @@
+"""The one record of a played and scored episode."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dialogym.corpus.dialogues import Dialogue
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What an agent wrote in one turn. Training uses these ids: the text, if encoded again, might give others."""
+
+    prompt: list[int]
+    ids: list[int]
+    """With the end token, if the agent wrote one. Empty where a policy gives only text."""
+    log_probabilities: list[float]
+    text: str
+    """The reply, without any reasoning."""
+    is_cut: bool = False
+    """Whether it reached the cap on its length, and so has no end token."""
+    thought: str = ""
+    """The reasoning before the reply."""
+
+
+@dataclass
+class Transcript:
+    """An episode as messages, with what it earned and how it ended.
+
+    A rollout makes these, a file of anyone's replies is read into them, and trainers and the verdict read them.
+    """
+
+    prompt: Dialogue
+    """The messages that the episode began with. Its `extras` are the prompt's columns."""
+    messages: Dialogue
+    """The prompt and all that followed it, without reasoning."""
+    reward: float = math.nan
+    """NaN if the episode could not be scored."""
+    terms: dict[str, float] = field(default_factory=dict)
+    """Each term of the reward, before its weight."""
+    ending: str = ""
+    """Why the episode ended, in its environment's word, such as `turns`, `deal` or `partner_failed`."""
+    cut: bool | None = None
+    """Whether the cap on tokens cut a reply off. None where that is not known."""
+    thought: str = ""
+    """The reasoning before the last reply."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """Whatever else was measured. NaN marks a figure that does not apply to this episode."""
+    turns: list[Turn] = field(default_factory=list, repr=False)
+    """The agent's turns as they were sampled. These and `paid` are for a trainer, and are not stored."""
+    paid: list[float] = field(default_factory=list, repr=False)
+    """What was paid after each of those turns."""
+
+    @classmethod
+    def of_reply(cls, prompt: Dialogue, reply: str, **known: Any) -> "Transcript":
+        return cls(prompt, Dialogue([*prompt, {"role": "assistant", "content": reply}], prompt.extras), **known)
+
+    @property
+    def replies(self) -> list[str]:
+        """What the agent said in each of its turns."""
+        return [message["content"] for message in self.messages[len(self.prompt) :] if message["role"] == "assistant"]
+
+    def row(self, prompt: int) -> dict[str, Any]:
+        """As it is stored. The prompt is stored apart, and `prompt` is its number. JSON has null for NaN."""
+        return {
+            "prompt": prompt,
+            "conversation": list(self.messages),
+            "reward": stored(self.reward),
+            "terms": {name: stored(value) for name, value in self.terms.items()},
+            "figures": {name: stored(value) for name, value in self.figures.items()},
+            "ending": self.ending,
+        }
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any], prompts: Sequence[Dialogue]) -> "Transcript":
+        def numbers(values: Mapping[str, Any]) -> dict[str, float]:
+            return {name: math.nan if value is None else value for name, value in values.items()}
+
+        prompt, figures = prompts[row["prompt"]], numbers(row["figures"])
+        messages, reward = Dialogue(row["conversation"], prompt.extras), row["reward"]
+        ending, cut = row.get("ending", ""), figures["cut_share"] > 0  # version 1 of learn's folder has no ending
+        return cls(
+            prompt, messages, math.nan if reward is None else reward, numbers(row["terms"]), ending, cut, "", figures
+        )
+
+
+def rewards_of(transcripts: Iterable[Transcript]) -> np.ndarray:
+    return np.array([transcript.reward for transcript in transcripts], dtype=float)
+
+
+def by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, np.ndarray]:
+    """The `terms` or the `figures` of some transcripts, as an array for each name. One that a row lacks is NaN."""
+    rows = list(rows)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row.get(name, math.nan) for row in rows], dtype=float) for name in names}
+
+
+def stored(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)

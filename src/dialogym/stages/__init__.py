@@ -1,1 +1,0 @@
-"""The stages of a run: pretraining, reinforcement learning and assessment."""
