@@ -1,10 +1,12 @@
 """A verdict's second opinion, by the critic that `--judge` names."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dialogym.corpus.dialogues import turns_of
+from dialogym.corpus.transcripts import Transcript
 from dialogym.critics.base import Critic
 from dialogym.progress import Progress
 from dialogym.verdict.pairing import Pairing
@@ -14,11 +16,16 @@ _BATCH = 40
 
 
 def add_opinion(
-    report: dict[str, Any], judge: Critic | None, before: Replies, after: Replies, progress: Progress
+    report: dict[str, Any],
+    judge: Critic | None,
+    before: Sequence[Transcript] | Replies,
+    after: Sequence[Transcript] | Replies,
+    progress: Progress,
 ) -> None:
     """The critic's mean score becomes the report's figure `judge`. If that fell, a gain becomes suspect."""
     if judge is None:
         return
+    before, after = Replies.of(before), Replies.of(after)
     early, late = _episode_scores(judge, (before, after), progress)
     change = Pairing(before.prompts, after.prompts).change(early, late)
     report["before"]["judge"], report["after"]["judge"] = float(early.mean()), float(late.mean())

@@ -1,6 +1,6 @@
 """What one policy said to a set of prompts, and what that earned."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.text import tokenize
+from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
 from dialogym.errors import DialogymError
 
 
@@ -53,6 +54,22 @@ class Replies:
         arrays = [self.rewards, *self.terms.values(), *([] if self.cut is None else [self.cut])]
         if not self.prompts or {len(self.conversations), *map(len, arrays)} != {len(self.prompts)}:
             raise DialogymError("Replies need at least one prompt, and one conversation and one reward for each.")
+
+    @classmethod
+    def of(cls, side: "Sequence[Transcript] | Replies", more: Mapping[str, float] | None = None) -> "Replies":
+        if isinstance(side, Replies):
+            return side
+        figures = by_name(each.figures for each in side)
+        means = {name: float(np.nanmean(values)) for name, values in figures.items() if not np.isnan(values).all()}
+        return cls(
+            [each.prompt for each in side],
+            [each.messages for each in side],
+            rewards_of(side),
+            by_name(each.terms for each in side),
+            None if any(each.cut is None for each in side) else np.array([each.cut for each in side]),
+            means | dict(more or {}),
+            figures.get("partner_failed"),
+        )
 
     @cached_property
     def said(self) -> list[Reply]:

@@ -1,12 +1,13 @@
 """From two sets of replies and their rewards to figures, warnings and one word."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from dialogym.corpus.transcripts import Transcript
 from dialogym.metrics.significance import Estimate
 from dialogym.metrics.wording import distinct, echo_share, repeated_share, unique_share
 from dialogym.verdict.contrast import Contrast, Shift, Sign
@@ -24,18 +25,21 @@ LIVE_ERRORS = 3
 
 
 def judge(
-    before: Replies,
-    after: Replies,
+    before: Sequence[Transcript] | Replies,
+    after: Sequence[Transcript] | Replies,
     errors: float = 2,
     reader: Reader | None = None,
     signs: Sequence[Sign] = (),
-    decoded: Sequence[Replies] = (),
+    decoded: Sequence[Sequence[Transcript] | Replies] = (),
+    figures: Sequence[Mapping[str, float]] = ({}, {}),
 ) -> dict[str, Any]:
     """The report on a training. A change counts once it passes `errors` standard errors.
 
     `reader` is by default the starter's, which reads English. `signs` are those that the caller found by other means.
     `decoded` has the likeliest replies from before and after, where the others were sampled. Their text is read too.
+    `figures` has each side's further figures, which the report passes on.
     """
+    before, after = map(Replies.of, (before, after), figures)
     pairing, reader = Pairing(before.prompts, after.prompts), reader or Reader.of_starter()
     contrast = Contrast(before.said, after.said, pairing, reader, errors)
     phrases, unreadable, own = Phrases(contrast), "", [*_episode_signs(before, after, pairing, errors)]
@@ -48,7 +52,7 @@ def judge(
             own += [sign._replace(warning=f"In the last turns: {sign.warning}") for sign in found]
     learned = describe_learning(before, after, pairing, contrast, phrases, [*signs, *own])
     if decoded:
-        more, shown = _read_decoded(decoded, reader, errors)
+        more, shown = _read_decoded([*map(Replies.of, decoded)], reader, errors)
         examples = shown["examples"] if more and not own else learned["examples"]
         own, learned = own + more, {"phrases": learned["phrases"] + shown["phrases"], "examples": examples}
     signs = [*signs]
@@ -61,8 +65,8 @@ def judge(
     prompts, conversations = (len(np.unique(numbers[1][scored[1]])) for numbers in (pairing.prompts, pairing.groups))
     early, late = map(_figures, (before, after), scored, pairing.groups)
     if not all(map(np.all, scored)):
-        for figures, replies in ((early, before), (late, after)):
-            figures["unscored"] = int(np.isnan(replies.rewards).sum())
+        for side, replies in ((early, before), (late, after)):
+            side["unscored"] = int(np.isnan(replies.rewards).sum())
     # A reward's rounding may depend on its batch. That it stood still can be seen in any language.
     is_constant = math.hypot(*changes["reward"]) <= 1e-7 * abs(late["reward"])
     if doubt := _doubt(prompts, conversations, "" if is_constant else unreadable):
