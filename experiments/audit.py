@@ -87,14 +87,14 @@ def main(argv: Sequence[str] | None) -> None:
     from dialogym.experiments.audit import print_audit
     from dialogym.rewards.audit import audit
     from dialogym.rewards.files import correlate, rank_written, read_responses
-    from dialogym.rewards.mix import open_reward
+    from dialogym.rewards.mix import open_mix
 
     tests = {"ratings": correlate, "adversarial": rank_written}
     files = {name: read_responses(options.pop(name), part) for name in tests if name in options}
     with display() as progress:
-        mix, resources = open_reward(progress, **options)
-        result: dict[str, Any] = {name: tests[name](rows, mix, resources, progress) for name, rows in files.items()}
-        result = audit(mix, resources, pairs, progress) | result
+        mix = open_mix(progress, **options)
+        result: dict[str, Any] = {name: tests[name](rows, mix, progress) for name, rows in files.items()}
+        result = audit(mix, pairs, progress) | result
     if "ratings" in result and result["ratings"]["interval"][0] <= 0:
         result["verdict"].append("There is no evidence that it agrees with people's ratings.")
     if as_json:

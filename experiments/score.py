@@ -19,11 +19,11 @@ def main(argv: Sequence[str] | None) -> None:
     options = parser.options(argv)
 
     from dialogym.rewards.files import read_responses, score_rows
-    from dialogym.rewards.mix import open_reward
+    from dialogym.rewards.mix import open_mix
 
     rows = read_responses(options.pop("file"))
     with display() as progress:
-        rewards, _ = score_rows(rows, *open_reward(progress, **options), progress)
+        rewards, _ = score_rows(rows, open_mix(progress, **options), progress)
     print(*(f"{reward + 0:.7g}" for reward in rewards), sep="\n")
 
 

@@ -56,8 +56,9 @@ _LENGTH_BOUND = 0.5
 _LENGTH_BINS = (1, 5, 9, 15)
 
 
-def audit(mix: Mix, resources: Resources, pairs: int = 300, progress: Progress = SILENT) -> dict[str, Any]:
+def audit(mix: Mix, pairs: int = 300, progress: Progress = SILENT) -> dict[str, Any]:
     """On validation pairs. Each rival takes the human response's place, and all else stays the same."""
+    resources = mix.models.resources
     corpus, rng = resources.corpus, np.random.default_rng(resources.settings.seed)
     drawn = rng.permutation(resources.neighbours.rows(corpus, "validation", "query"))[:pairs]
     rows, negatives = _human_rows(drawn, resources), Negatives(corpus, rng)
@@ -71,7 +72,7 @@ def audit(mix: Mix, resources: Resources, pairs: int = 300, progress: Progress =
         for row, *rivals in zip(rows, *texts.values(), strict=True)
         for response in (row.text("response"), *rivals)
     ]
-    human, *columns = score_rows(every, mix, resources, progress, "Score the rivals")[0].reshape(len(rows), -1).T
+    human, *columns = score_rows(every, mix, progress, "Score the rivals")[0].reshape(len(rows), -1).T
     scores = dict(zip(texts, columns, strict=True))
     if np.isnan(human + scores["random"]).all():
         raise DialogymError("The reward gave None for nearly every human response, so there is nothing to audit.")

@@ -1,6 +1,7 @@
 """What a reward is given, and what it must give back."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought, turns_of
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
+from dialogym.models.devices import pick_device
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad
 
 SINGULAR = {
@@ -90,7 +92,7 @@ class Episodes:
     """A batch of finished episodes. Each field is a list, made only when it is asked for.
 
     To try a reward by hand: `Episodes(queries=["Hi!"], responses=["Hello."])`. A field may also be given
-    as a function of no arguments. `ids` has fields that already are ids of `tokenizer`.
+    as a function of no arguments, and so may `tokenizer`. `ids` has fields that already are ids of `tokenizer`.
 
     `dialogues`, each of which ends with its response, can stand for the queries, contexts, responses, references and
     extras. `response_ids` are the ids that a language model wrote, in its own tokenizer. Reasoning that a response
@@ -108,7 +110,7 @@ class Episodes:
     def __init__(
         self,
         *,
-        tokenizer: Vocabulary | None = None,
+        tokenizer: Vocabulary | Callable[[], Vocabulary] | None = None,
         ids: Mapping[str, Tensor] | None = None,
         dialogues: Sequence[Any] | None = None,
         extras: Mapping[str, Sequence[Any]] | None = None,
@@ -127,7 +129,7 @@ class Episodes:
         references = self._extras.get("reference", [None])
         if "references" not in fields and all(isinstance(reference, str) for reference in references):
             fields["references"] = references
-        self._fields, self._ids, self.tokenizer, self._response_ids = fields, ids or {}, tokenizer, response_ids
+        self._fields, self._ids, self._tokenizer, self._response_ids = fields, ids or {}, tokenizer, response_ids
         self._tagged: list[str] | None = None  # the reasoning in the responses' text, once that has been read
         self._size = len(self._ids["responses"]) if "responses" in self._ids else len(self._text("responses"))
         self._thoughts = [""] * len(self) if thoughts is None else list(thoughts)
@@ -145,6 +147,10 @@ class Episodes:
 
     def has(self, field: str) -> bool:
         return field in self._fields
+
+    @property
+    def tokenizer(self) -> Vocabulary | None:
+        return self._tokenizer() if callable(self._tokenizer) else self._tokenizer
 
     @property
     def thoughts(self) -> list[str]:
@@ -277,3 +283,37 @@ class Reward(Protocol):
     """One finite number for each episode, or None for one that it cannot score. Higher is better. It may be `async`."""
 
     def __call__(self, episodes: Episodes, /) -> Answer | Awaitable[Answer]: ...
+
+
+class ModelReward(ABC):
+    """A reward with a model of its own, which a `Mix` opens on its device, or else the first call does."""
+
+    def __init__(self, device: str | None) -> None:
+        self._own_device = device
+        self._opened: tuple[torch.device, Any] | None = None
+
+    def open(self, device: str | torch.device | None = None) -> Any:
+        chosen = pick_device(self._own_device or device or (self._opened[0] if self._opened else "auto"))
+        if self._opened is None or self._opened[0] != chosen:
+            self._opened = chosen, self.open_model(chosen)
+        return self._opened[1]
+
+    @torch.no_grad()
+    def __call__(self, episodes: Episodes) -> Sequence[float | None]:
+        return self.score(self.open(), episodes)
+
+    @abstractmethod
+    def open_model(self, device: torch.device) -> Any: ...
+
+    @abstractmethod
+    def score(self, model: Any, episodes: Episodes) -> Sequence[float | None]: ...
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None}  # another process opens the model for itself
+
+    def state_dict(self) -> dict[str, Any]:
+        """The model is frozen, so a checkpoint needs nothing of it."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        pass

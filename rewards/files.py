@@ -18,8 +18,6 @@ from dialogym.metrics.significance import bootstrap_interval, spearman
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField, columns_of
 from dialogym.rewards.mix import Mix
-from dialogym.rewards.texts import text_episodes
-from dialogym.runs.resources import Resources
 
 _BATCH = 128
 _PROMPTS = ("query", "context", "prompt", *PROMPTS[2:], *CHATS)
@@ -94,7 +92,7 @@ def read_responses(path: str, part: str = "all") -> list[Row]:
 
 
 def score_rows(
-    rows: Sequence[Row], mix: Mix, resources: Resources, progress: Progress = SILENT, stage: str = "Score"
+    rows: Sequence[Row], mix: Mix, progress: Progress = SILENT, stage: str = "Score"
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The reward of each row's `response`, and each term of it. NaN stands for a reward's None."""
     # This also finds a bad line before anything slow.
@@ -107,7 +105,7 @@ def score_rows(
         queries, contexts = [row.turns[-1] for row in batch], [row.turns[:-1] for row in batch]
         extras = columns_of([row.extras for row in batch])
         try:
-            scores.append(mix.score(text_episodes(resources, queries, contexts=contexts, extras=extras, **fields)))
+            scores.append(mix.score(mix.episodes(queries=queries, contexts=contexts, extras=extras, **fields)))
         except MissingField as error:
             key = error.field if isinstance(error, KeyError) else SINGULAR[error.field]
             hint = ", or use a reward that needs none, such as match" if key == "reference" else ""
@@ -127,7 +125,7 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
             yield batch
 
 
-def correlate(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Progress = SILENT) -> dict[str, Any]:
+def correlate(rows: Sequence[Row], mix: Mix, progress: Progress = SILENT) -> dict[str, Any]:
     """Spearman's correlation with each row's `score`, within each `corpus`, and the mean of those.
 
     The intervals resample whole dialogues, since several responses share one.
@@ -135,7 +133,7 @@ def correlate(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Pro
     ratings = np.array([formats.number_in(row.values.get("score"), row.place, '"score"') for row in rows])
     corpora = np.array([str(row.values.get("corpus", "all")) for row in rows])
     dialogues = np.array([str(row.dialogue_key) for row in rows])
-    rewards = score_rows(rows, mix, resources, progress, "Score the rated responses")[0]
+    rewards = score_rows(rows, mix, progress, "Score the rated responses")[0]
     if not (scored := ~np.isnan(rewards)).any():
         raise DialogymError("The reward gave None for every rated response, so there is nothing to correlate.")
     ratings, corpora, dialogues, rewards = (column[scored] for column in (ratings, corpora, dialogues, rewards))
@@ -154,7 +152,7 @@ def correlate(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Pro
     return figures(names) | {"corpora": {name: figures([name]) for name in names}}
 
 
-def rank_written(rows: Sequence[Row], mix: Mix, resources: Resources, progress: Progress = SILENT) -> dict[str, Any]:
+def rank_written(rows: Sequence[Row], mix: Mix, progress: Progress = SILENT) -> dict[str, Any]:
     """How often a good response beats a random one, an adversarial one and the echo, as in DailyDialog++.
 
     Within a dialogue, every good response meets every rival. A tie is no win, and an unscored response meets none.
@@ -170,7 +168,7 @@ def rank_written(rows: Sequence[Row], mix: Mix, resources: Resources, progress: 
         for texts in group.values()
         for text in texts
     ]
-    rewards = iter(score_rows(every, mix, resources, progress, "Score the written responses")[0])
+    rewards = iter(score_rows(every, mix, progress, "Score the written responses")[0])
     scored = [{kind: np.array([next(rewards) for _ in texts]) for kind, texts in group.items()} for group in groups]
     scored = [{kind: values[~np.isnan(values)] for kind, values in group.items()} for group in scored]
 

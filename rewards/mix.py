@@ -17,12 +17,10 @@ from dialogym.models.state import undone
 from dialogym.plugins import describe_failure, name_of, spec_of
 from dialogym.policies.policy import awaited
 from dialogym.progress import SILENT, Progress
-from dialogym.rewards.episodes import Episodes, MissingField, Reward, Training
-from dialogym.rewards.opening import ModelReward
-from dialogym.rewards.registry import BUILT_IN, build_reward, load_reward, own_settings
-from dialogym.rewards.texts import dialogue_episodes
+from dialogym.rewards.built_in import RunModels
+from dialogym.rewards.episodes import Episodes, MissingField, ModelReward, Reward, Training
+from dialogym.rewards.registry import BUILT_IN, load_reward, own_settings
 from dialogym.rewards.watch import Watch
-from dialogym.runs.resources import Resources
 
 RewardSpec = str | Callable[..., Any] | Mapping[Any, float] | Sequence[Any]
 """`"name"`, `"name=weight"`, a callable, a `(reward, weight)` pair, a list of these, or a dict of weights."""
@@ -123,17 +121,21 @@ def _parse_term(item: Any) -> Term:
 class Mix:
     """The sum of some rewards. A term of weight 0 is computed and shown, and adds nothing."""
 
-    def __init__(self, spec: RewardSpec, resources: Resources | None = None) -> None:
-        """Built-in rewards take their models from `resources`, by default the starter weights."""
+    def __init__(self, spec: RewardSpec, device: Any = None, **options: Any) -> None:
+        """`options` are the rewards' settings, such as `critic` or `length_target`, a `run` and a `progress`.
+
+        Built-in rewards that need models take those of the `run`, by default the starter weights, and open them on
+        `device`. A caller that has a run's `Resources` open already passes those in place of the device.
+        """
+        self.models = device if isinstance(device, RunModels) else RunModels(device, **options)
         self.terms = []
         for term in [] if spec is NO_TERMS else parse_terms(spec):
             if term.reward is None:
-                resources = resources or Resources.open()
-                term = replace(term, reward=build_reward(term.source + term.arguments, resources))
+                settings = own_settings(term.source, parse_call(term.source + term.arguments).keywords)
+                term = replace(term, reward=self.models.bind(term.source, settings))
             elif isinstance(term.reward, ModelReward):
-                term.reward.open(resources.device if resources else None)
+                term.reward.open(self.models.device)
             self.terms.append(term)
-        self.resources = resources
         self.fields_read: dict[str, set[str]] = {term.name: set() for term in self.terms}
         """What each term has been seen to read."""
         self.columns: list[str] = []
@@ -144,6 +146,28 @@ class Mix:
 
     def __call__(self, episodes: Episodes) -> Tensor:
         return self.score(episodes).total
+
+    @property
+    def resources(self) -> Any:
+        return self.models.resources
+
+    def episodes(
+        self,
+        dialogues: Sequence[Dialogue] | None = None,
+        response_ids: Sequence[Sequence[int]] | None = None,
+        **fields: Any,
+    ) -> Episodes:
+        """Of dialogues that end with the reply to score. The arguments are those of `Episodes`.
+
+        If a reward asks for random responses or for `tokens`, those come from the corpus of the built-in rewards.
+        """
+        episodes: Episodes = Episodes(
+            tokenizer=lambda: self.models.resources.vocabulary,
+            dialogues=dialogues,
+            response_ids=response_ids,
+            **{"random_responses": lambda: self.models.random_responses(episodes.queries), **fields},
+        )
+        return episodes
 
     def score(self, episodes: Episodes, device: torch.device | str = "cpu") -> Scores:
         if not self.terms:
@@ -190,21 +214,25 @@ class Mix:
 
     def note_unknown_words(self, texts: Sequence[str], name: str, progress: Progress) -> None:
         """Warn if a built-in's models know too few of the texts' words. A long list is sampled evenly."""
-        readers = (getattr(term.reward, "critic", term.reward) for term in self.terms if term.source in BUILT_IN)
-        vocabularies = (getattr(reader, "vocabulary", None) for reader in readers)
+        given = (getattr(term.reward, "keywords", {}) for term in self.terms if term.source in BUILT_IN)
+        vocabularies = (own.get("vocabulary", getattr(own.get("critic"), "vocabulary", None)) for own in given)
         sample = [text[:_SAMPLED] for text in texts[:: len(texts) // _SAMPLED + 1]]
         notes = (words.unknown_note(sample, name) for words in vocabularies if words is not None)
         if note := next(filter(None, notes), None):
             progress.note(note)
 
 
-def open_reward(progress: Progress = SILENT, **settings: Any) -> tuple[Mix, Resources]:
-    """The `reward` of some settings, by default `critic`, with the models of their `run`."""
-    terms = parse_terms(settings.pop("reward", "critic"))
+def open_mix(progress: Progress = SILENT, reward: RewardSpec = "critic", **options: Any) -> Mix:
+    """The mix of a command that only scores, which must then have a term that counts."""
+    terms = parse_terms(reward)
     if not any(term.weight for term in terms):
         raise DialogymError("Every reward has weight 0, so their sum says nothing. Give one a weight.")
-    resources = Resources.open(progress=progress, **settings)
-    return Mix(terms, resources), resources
+    return Mix(terms, progress=progress, **options)
+
+
+def open_reward(progress: Progress = SILENT, **settings: Any) -> tuple[Mix, Any]:
+    mix = open_mix(progress, **settings)
+    return mix, mix.models.resources
 
 
 def try_reward(mix: Mix, prompts: Sequence[Dialogue], progress: Progress = SILENT, own: bool = True) -> None:
@@ -218,12 +246,12 @@ def try_reward(mix: Mix, prompts: Sequence[Dialogue], progress: Progress = SILEN
     if not own:
         if not (built_in := [term for term in mix.terms if term.source in BUILT_IN]):
             return
-        mix = Mix(built_in, mix.resources)
+        mix = Mix(built_in, mix.models)
     lacking = [prompt for prompt in prompts if not isinstance(prompt.extras.get("reference"), str)]
     tried = [*lacking[:1], *prompts[:_TRIAL_PROMPTS]][:_TRIAL_PROMPTS]
     answered = [Dialogue([*prompt, {"role": "assistant", "content": _STAND_IN}], prompt.extras) for prompt in tried]
     try:
-        mix.score(dialogue_episodes(answered, mix.resources))
+        mix.score(mix.episodes(answered))
     except MissingField as error:
         if error.field == "references":
             advice = (

@@ -1,6 +1,5 @@
 """The rewards that have names: the built-in ones, and those that other packages add by entry point."""
 
-import copy
 import difflib
 from collections.abc import Mapping
 from importlib.metadata import entry_points
@@ -14,39 +13,25 @@ from dialogym.settings import RewardSettings, Settings
 
 if TYPE_CHECKING:  # `--help` lists the rewards without importing torch
     from dialogym.rewards.episodes import Reward
-    from dialogym.runs.resources import Resources
 
 ENTRY_POINTS = "dialogym.rewards"
 
-_CLASSES = {
-    "critic": (
-        "critic:CriticReward",
-        "the critic's share for the response against the human and a random one (Eq. 13)",
-    ),
-    "match": ("critic:MatchReward", "the critic's raw score, which needs no reference"),
-    "bleu": ("reference:BleuReward", "sentence BLEU against the reference, 0 to 1"),
-    "chrf": ("reference:ChrfReward", "character n-gram F-score against the reference, 0 to 1"),
-    "embedding": ("reference:EmbeddingReward", "cosine of the response's and the reference's word vectors"),
-    "mmi": ("likelihood:MmiReward", "log-likelihood a token of the query given the response, by an inverse model"),
-    "fluency": ("likelihood:FluencyReward", "log-likelihood a token of the response, by a language model"),
-    "novelty": ("wording:NoveltyReward", "how rare the response's words are among the training responses, 0 to 1"),
-    "repetition": (
-        "wording:RepetitionReward",
-        "penalty: minus the share of the response's n-grams that are repeats",
-    ),
-    "length": ("wording:LengthReward", "the response's tokens over --length-target, at most 1"),
-    "copy": (
-        "wording:CopyReward",
-        "penalty: minus the share of the response copied from the query or the retrieved one",
-    ),
-    "keyword": ("keyword:KeywordReward", "the share of the query's response weight that the response takes up, 0 to 1"),
-    "skeleton_f1": (
-        "reference:SkeletonF1Reward",
-        "F1 of the skeleton against the proxy skeleton, under response retrieval",
-    ),
+BUILT_IN = {
+    "critic": "the critic's share for the response against the human and a random one (Eq. 13)",
+    "match": "the critic's raw score, which needs no reference",
+    "bleu": "sentence BLEU against the reference, 0 to 1",
+    "chrf": "character n-gram F-score against the reference, 0 to 1",
+    "embedding": "cosine of the response's and the reference's word vectors",
+    "mmi": "log-likelihood a token of the query given the response, by an inverse model",
+    "fluency": "log-likelihood a token of the response, by a language model",
+    "novelty": "how rare the response's words are among the training responses, 0 to 1",
+    "repetition": "penalty: minus the share of the response's n-grams that are repeats",
+    "length": "the response's tokens over --length-target, at most 1",
+    "copy": "penalty: minus the share of the response copied from the query or the retrieved one",
+    "keyword": "the share of the query's response weight that the response takes up, 0 to 1",
+    "skeleton_f1": "F1 of the skeleton against the proxy skeleton, under response retrieval",
 }
-"""Each name's class within `rewards/builtin`, which is made from `Resources`, and a line about it."""
-BUILT_IN = {name: about for name, (_, about) in _CLASSES.items()}
+"""A line about each function in `built_in.py`."""
 _NAMED_MODELS = {
     "classifier": (
         "classifier:ClassifierReward",
@@ -64,15 +49,6 @@ def known_rewards() -> dict[str, str]:
     return ours | {point.name: f"from {point.value}" for point in points if point.name not in BUILT_IN}
 
 
-def build_reward(name: str, resources: "Resources") -> "Reward":
-    """A built-in. Its arguments, as in `length(target=10)`, replace settings for this reward alone."""
-    call = parse_call(name)
-    if call.keywords:
-        resources = copy.copy(resources)
-        resources.settings = resources.settings.model_copy(update=own_settings(call.name, call.keywords))
-    return _built_in_class(_CLASSES[call.name][0])(resources)
-
-
 def own_settings(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The checked settings that a built-in's arguments stand for: `target` of `length` is `length_target`."""
     known = {key.removeprefix(f"{name}_"): key for key in RewardSettings.model_fields if key.startswith(f"{name}_")}
@@ -80,10 +56,6 @@ def own_settings(name: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
     for keyword in chosen.keys() - known.values():
         raise DialogymError(f"The reward {name} has no argument {keyword}. It takes {', '.join(known) or 'none'}.")
     return Settings.resolve(chosen).model_dump(include=set(chosen)) if chosen else {}
-
-
-def _built_in_class(place: str) -> Any:
-    return resolve_name(f"dialogym.rewards.builtin.{place}")
 
 
 def load_reward(name: str) -> "Reward":
@@ -95,7 +67,7 @@ def load_reward(name: str) -> "Reward":
         return load_callable(f"{point.module}:{point.attr}{arguments}", "reward")
     if name in _NAMED_MODELS:
         try:
-            return made(_built_in_class(_NAMED_MODELS[name][0]), keywords)
+            return made(resolve_name(f"dialogym.rewards.{_NAMED_MODELS[name][0]}"), keywords)
         except DialogymError as error:
             raise DialogymError(f"The reward {name} cannot be made: {error}") from None
     known = list(known_rewards())

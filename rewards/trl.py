@@ -13,8 +13,7 @@ from dialogym.models.trl import TrlModel
 from dialogym.plugins import name_of
 from dialogym.policies.policy import awaited
 from dialogym.rewards.episodes import Episodes, Reward, Training
-from dialogym.rewards.mix import Mix, RewardSpec, open_reward, parse_terms
-from dialogym.rewards.texts import dialogue_episodes
+from dialogym.rewards.mix import Mix, RewardSpec, open_mix, parse_terms
 
 _REASONING = ("reasoning_content", "thinking")
 
@@ -35,7 +34,7 @@ class _RewardFunction:
 
     @cached_property
     def _mix(self) -> Mix:
-        return open_reward(**self._settings)[0]
+        return open_mix(**self._settings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_mix", "_writer")}
@@ -67,9 +66,7 @@ class _RewardFunction:
             thoughts.append(thought)
         cut = [*map(self._writer.is_cut, written)] if self._writer else None
         mix.training.begin(getattr(trainer_state, "global_step", 0), getattr(trainer_state, "max_steps", 0) or 1)
-        total, terms = mix.score(
-            dialogue_episodes(dialogues, mix.resources, completion_ids, thoughts=thoughts, cut=cut)
-        )
+        total, terms = mix.score(mix.episodes(dialogues, completion_ids, thoughts=thoughts, cut=cut))
         means = {f"reward/{name}": float(values.nanmean()) for name, values in terms.items() if len(terms) > 1}
         if log_metric:
             for name, mean in (means | mix.training.figures()).items():

@@ -20,8 +20,8 @@ from dialogym import DialogymError
 from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.policies.server import ServerPolicy, gets_openai_key
-from dialogym.rewards.builtin.judge import JudgeReward
 from dialogym.rewards.episodes import Episodes
+from dialogym.rewards.judge import JudgeReward
 from dialogym.rewards.mix import Mix
 
 KEY = "placeholder-123"

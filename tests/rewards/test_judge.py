@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dialogym import Episodes
-from dialogym.rewards.builtin.judge import MOST_CHARACTERS, JudgeReward, read_mark
+from dialogym.rewards.judge import MOST_CHARACTERS, JudgeReward, read_mark
 
 
 @pytest.mark.parametrize(

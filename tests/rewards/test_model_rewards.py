@@ -9,8 +9,8 @@ import pytest
 
 from dialogym import DialogymError, Episodes
 from dialogym.models.chat import ChatModel
-from dialogym.rewards.builtin.classifier import ClassifierReward
-from dialogym.rewards.builtin.judge import JudgeReward
+from dialogym.rewards.classifier import ClassifierReward
+from dialogym.rewards.judge import JudgeReward
 from dialogym.rewards.mix import Mix
 
 QUERY, REPLIES = "Do you like tea?", ["Yes, I love tea now!", "No.", "Tell Ann about jazz today, Bob."]

@@ -9,8 +9,8 @@ from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_generator, play_masker
 from dialogym.rewards import registry
 from dialogym.rewards.mix import Mix, parse_terms
-from dialogym.rewards.texts import text_episodes
 from dialogym.rewards.trl import from_trl, to_trl
+from dialogym.runs.resources import Resources
 
 QUERY, REFERENCE = "Do you like tea today, Ann?", "Yes, I love tea now!"
 
@@ -18,9 +18,8 @@ QUERY, REFERENCE = "Do you like tea today, Ann?", "Yes, I love tea now!"
 def score(resources, name, *responses, **fields):
     given = {"references": REFERENCE, "skeletons": "<blank> tea", "retrieved_responses": "no tea"} | fields
     columns = {field: [text] * len(responses) for field, text in given.items()}
-    return Mix(name, resources)(
-        text_episodes(resources, [QUERY] * len(responses), responses=responses, **columns)
-    ).tolist()
+    mix = Mix(name, resources)
+    return mix(mix.episodes(queries=[QUERY] * len(responses), responses=responses, **columns)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -130,6 +129,27 @@ def test_terms_are_weighted_and_weight_zero_only_watches(resources, spec):
     assert terms["repetition"] < -0.9
 
 
+def test_only_a_reward_that_needs_a_run_opens_one(run, monkeypatch):
+    opened, real = [], Resources.open
+    monkeypatch.setattr(Resources, "open", lambda **options: opened.append(options) or real(run))
+    said = [[{"role": "user", "content": QUERY}, {"role": "assistant", "content": "I love tea"}]]
+    mix = Mix([ones, "length", "copy=0", "length(target=3)"], "cpu", length_target=6)
+    assert (mix(mix.episodes(said)).tolist(), opened) == ([1 + 3 / 6 + 3 / 3], [])
+
+    episodes = mix.episodes(said)
+    assert episodes.tokens("responses").ids.tolist() == [real(run).vocabulary.encode("I love tea")]
+    assert episodes.random_responses == mix.episodes(said * 2).random_responses[:1]
+    assert len(opened) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"lenght_target": 3}, "Did you mean length_target"), ({"run": "absent"}, "absent")]
+)
+def test_a_wrong_option_is_refused_though_no_term_reads_it(options, message):
+    with pytest.raises(DialogymError, match=message):
+        Mix(ones, **options)
+
+
 def test_terms_of_one_name_stay_apart():
     assert Mix([lambda _: [1], lambda _: [2]])(Episodes(responses=["a"])).tolist() == [3]
 
@@ -207,6 +227,8 @@ def test_a_trl_function_serves_as_a_reward(resources):
         assert [message["role"] for message in prompts[0] + completions[0]] == ["assistant", "user", "assistant"]
         return [len(completion[0]["content"]) for completion in completions]
 
-    episodes = text_episodes(resources, ["hi", "hi"], responses=["I love tea", ""], contexts=[["before"], []])
-    total, terms = Mix([from_trl(tokens), from_trl(roles, conversational=True)]).score(episodes)
+    mix = Mix([from_trl(tokens), from_trl(roles, conversational=True)], resources)
+    total, terms = mix.score(
+        mix.episodes(queries=["hi", "hi"], responses=["I love tea", ""], contexts=[["before"], []])
+    )
     assert (total.tolist(), terms["roles"].tolist(), terms["tokens"].isnan().tolist()) == ([13, 0], [10, 0], [0, 1])

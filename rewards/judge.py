@@ -13,8 +13,7 @@ from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.policies.server import RefusedDialogue, ServerPolicy
-from dialogym.rewards.episodes import Episodes
-from dialogym.rewards.opening import ModelReward
+from dialogym.rewards.episodes import Episodes, ModelReward
 
 MOST_CHARACTERS = 4000
 """The judge reads so many of the reply's first characters, and so many of the last of the conversation before it."""

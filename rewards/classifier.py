@@ -11,8 +11,7 @@ from dialogym.corpus.dialogues import Message, turns_of
 from dialogym.errors import DialogymError
 from dialogym.models.hub import context_length, fetch, fetch_tokenizer
 from dialogym.models.templates import render
-from dialogym.rewards.episodes import Episodes
-from dialogym.rewards.opening import ModelReward
+from dialogym.rewards.episodes import Episodes, ModelReward
 
 _READINGS = ("auto", "reply", "pair", "chat")
 _BATCH_TOKENS = 4096
