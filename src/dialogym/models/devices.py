@@ -2,6 +2,9 @@
 
 import random
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -9,6 +12,8 @@ import torch
 from dialogym import processes
 from dialogym.errors import DialogymError
 from dialogym.settings import device_name
+
+_FROZEN_PRECISION = ContextVar("frozen_precision", default="auto")
 
 
 def pick_device(name: str | torch.device) -> torch.device:
@@ -34,6 +39,16 @@ def pick_device(name: str | torch.device) -> torch.device:
                 f"Give torchrun --nproc-per-node {gpus}, or use --device cpu."
             )
     return device
+
+
+@contextmanager
+def frozen_in(precision: str) -> Iterator[None]:
+    """The precision of the pretrained partners, judges, classifiers and critics that are opened meanwhile."""
+    token = _FROZEN_PRECISION.set(precision)
+    try:
+        yield
+    finally:
+        _FROZEN_PRECISION.reset(token)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
