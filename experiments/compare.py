@@ -9,10 +9,8 @@ from pathlib import Path
 
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import RUN_GROUPS, Parser, command
-from dialogym.reports.comparison.tables import print_tables
 from dialogym.reports.terminal import console, plain
-from dialogym.systems.registry import BUILT_IN
-from dialogym.systems.settings import CompareGroup, CompareSettings
+from dialogym.systems.settings import BUILT_IN, CompareGroup, CompareSettings
 
 
 @command
@@ -28,7 +26,8 @@ def main(argv: Sequence[str] | None) -> None:
     parser.epilog = "\n".join(["systems:", *listed])
     options = parser.options(argv)
 
-    from dialogym.jobs.compare.run import compare
+    from dialogym.jobs.compare import compare
+    from dialogym.systems.tables import print_tables
 
     results = compare(**options)
     print_tables(results)

@@ -8,18 +8,15 @@ import getpass
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.table import Column, Table
 
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import Parser, command
-from dialogym.reports.comparison.tables import print_tables
 from dialogym.reports.terminal import console, plain
-from dialogym.runs.records import ComparisonFolder
-
-if TYPE_CHECKING:
-    from dialogym.runs.ratings import Ratings
+from dialogym.systems.ratings import SCALE, Ratings
+from dialogym.systems.records import ComparisonFolder
+from dialogym.systems.tables import print_tables
 
 
 @command
@@ -37,8 +34,7 @@ def main(argv: Sequence[str] | None) -> None:
     if not folder.run.has("results.json"):
         raise DialogymError(f"The comparison is unfinished. First: dialogym compare --resume --out {folder.path}")
 
-    from dialogym.reports.comparison.report import write_report
-    from dialogym.runs.ratings import Ratings
+    from dialogym.systems.page import write_report
 
     ratings, screen = Ratings(folder), console()
     if "merge" in options:
@@ -62,9 +58,7 @@ def main(argv: Sequence[str] | None) -> None:
     screen.print(plain(f"To see the tables: dialogym rate {folder.path} --merge"), soft_wrap=True)
 
 
-def _ask(ratings: "Ratings", rater: str, queries: list[str], systems: list[str]) -> None:
-    from dialogym.runs.ratings import SCALE
-
+def _ask(ratings: Ratings, rater: str, queries: list[str], systems: list[str]) -> None:
     screen = console()
     groups = [ratings.questions(rater, query, systems) for query in range(len(queries))]
     items = [(query, place, names) for query, group in enumerate(groups) for place, names in enumerate(group.values())]

@@ -13,10 +13,10 @@ from dialogym.critics.pairwise import agreement
 from dialogym.errors import DialogymError
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
-from dialogym.runs.ratings import Ratings
-from dialogym.runs.records import ComparisonFolder, Record
 from dialogym.runs.resources import check_judge, open_critic
 from dialogym.settings import CorpusSettings, Settings
+from dialogym.systems.ratings import Ratings
+from dialogym.systems.records import ComparisonFolder, SystemRecord
 
 WORDS = "yes no I love tea rain chess is not for today Ann so it".split()
 QUICK = {"critic_steps": 60, "critic_batch": 16, "progress": Progress()}
@@ -183,9 +183,9 @@ def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path):
 
 def test_what_rate_saves_is_read_beside_its_comparison(tmp_path):
     folder = ComparisonFolder.create(tmp_path / "rated", Settings())
-    folder.write_queries([{"query": f"Question {number}?", "context": []} for number in range(12)])
+    folder.run.write_lines("queries.jsonl", [{"query": f"Question {number}?", "context": []} for number in range(12)])
     for name in ("kind", "curt"):
-        folder.save(Record(name, name, [{"response": f"A {name} reply."}] * 12))
+        folder.save(SystemRecord(name, name, [{"response": f"A {name} reply."}] * 12))
     ratings = Ratings(folder)
     for query in range(12):
         for system, score in [("kind", 1), ("kind", 5), ("curt", 4)]:  # the later of two counts

@@ -5,11 +5,11 @@ import math
 import numpy as np
 import pytest
 
-from dialogym.metrics.embedding import average_similarity, extrema_similarity
-from dialogym.metrics.raters import krippendorff_alpha, sign_test
 from dialogym.metrics.significance import Draws, Resampling
 from dialogym.metrics.wording import bleu_of, bleu_statistics, corpus_bleu, distinct, surprisal
-from dialogym.reports.comparison.figures import relative_score
+from dialogym.systems.figures import relative_score
+from dialogym.systems.measuring import average_similarity, extrema_similarity
+from dialogym.systems.ratings import krippendorff_alpha, sign_test
 
 
 def test_the_interval_of_a_mean_is_two_standard_errors_wide_and_skips_unknown_values():

@@ -10,11 +10,10 @@ import torch
 
 import dialogym
 from dialogym.corpus.text import tokenize
-from dialogym.jobs.compare.run import open_system
+from dialogym.jobs.compare import open_system
 from dialogym.progress import Progress
-from dialogym.systems.knowledge import read_graph
-from dialogym.systems.rgrw_paper.ccm import softmax_within
-from dialogym.systems.rgrw_paper.transe import TransE
+from dialogym.systems.fact_networks import softmax_within
+from dialogym.systems.knowledge import TransE, read_graph
 from dialogym.systems.workshop import Batch
 
 KNOWING = ["gends", "ccm", "conkadi"]

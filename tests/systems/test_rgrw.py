@@ -7,7 +7,7 @@ import torch
 import dialogym
 from dialogym.corpus.vocabulary import END, UNK, Vocabulary
 from dialogym.critics.bitext import bitext_loss
-from dialogym.jobs.compare.run import open_system
+from dialogym.jobs.compare import open_system
 from dialogym.jobs.keywords import keyword_figures, top_words
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
@@ -17,10 +17,9 @@ from dialogym.models.rgrw import Rgrw, RgrwState
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress
 from dialogym.rewards.mix import open_reward
-from dialogym.systems.rgrw_paper.copy import CopyGenerator
-from dialogym.systems.rgrw_paper.pointer_systems import Lexicon
-from dialogym.systems.rgrw_paper.ts2s import TransformerGenerator
-from dialogym.systems.rgrw_paper.tuning import EncodedQueries, SampledLoss, SampledSoftmax
+from dialogym.systems.pointers import CopyGenerator, ExtendedVocabulary
+from dialogym.systems.rgrw import EncodedQueries, SampledLoss, sampled_softmax_loss
+from dialogym.systems.ts2s import TransformerGenerator
 
 QUERIES, RESPONSES = ["Do you like jazz now, Ann?", "Tea?", ""], ["Yes, I love jazz!", "No.", "So tea it is, Bob."]
 
@@ -122,8 +121,8 @@ def test_the_shortcuts_of_training_keep_its_loss_and_gradient(tiny):
 def test_the_sampled_denominator_is_unbiased():
     torch.manual_seed(0)
     table, features, target = torch.randn(40, 3), torch.ones(1, 3), torch.tensor([7])
-    softmax = SampledSoftmax(table, torch.linspace(0.2, 1.5, 40))
-    sums = torch.stack([softmax(features, target, target).exp() for _ in range(400)])
+    chances = torch.linspace(0.2, 1.5, 40)
+    sums = torch.stack([sampled_softmax_loss(table, chances, features, target, target).exp() for _ in range(400)])
     assert sums.std() > 0
     assert float(sums.mean()) == pytest.approx(1 / float(table.sum(1).softmax(0)[7]), rel=0.04)
 
@@ -200,7 +199,7 @@ def test_keywords_trains_shows_evaluates_and_rewards(cli, tiny, toy_config, run,
 
 
 def test_copy_can_write_a_word_that_the_vocabulary_lacks():
-    lexicon = Lexicon(Vocabulary(["hi", "I"]), ["Zed", "hi", "ice cream"])
+    lexicon = ExtendedVocabulary(Vocabulary(["hi", "I"]), ["Zed", "hi", "ice cream"])
     assert lexicon.encode(["hi", "zed", "ice", "cream", "ice"]) == [4, 6, 7, UNK]
     assert lexicon.decode([4, 6, 7]) == "Hi Zed ice cream"
     network = CopyGenerator(words=6, embedding_size=4, encoder_size=2, decoder_size=5)

@@ -32,10 +32,10 @@ from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.rewards.files import read_responses
 from dialogym.runs.folder import fresh_path, require_unused, write_config
-from dialogym.runs.ratings import Ratings
-from dialogym.runs.records import ComparisonFolder
 from dialogym.runs.resources import open_critic
 from dialogym.settings import CriticSettings
+from dialogym.systems.ratings import Ratings
+from dialogym.systems.records import ComparisonFolder
 from dialogym.trust import trusting
 
 TUNED = {"towers": TowersCritic, "cross": CrossCritic}

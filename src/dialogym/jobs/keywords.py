@@ -26,7 +26,7 @@ from dialogym.reports.plots import png, word_curves
 from dialogym.rewards.files import Row
 from dialogym.runs.folder import require_unused, write_config
 from dialogym.settings import Settings
-from dialogym.systems.rgrw_paper.ts2s import TransformerGenerator
+from dialogym.systems.ts2s import TransformerGenerator
 
 TOP = 4
 

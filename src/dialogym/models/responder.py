@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD
 from dialogym.models.store import Network
-from dialogym.models.tokens import trim, with_end
+from dialogym.models.tokens import actions_of, trim
 
 BANNED = -1e4
 """A logit bias that leaves no probability, yet is finite, so that KL terms stay numbers."""
@@ -69,7 +69,7 @@ class Responder(Network):
 
     def likelihood(self, state: Any, response: Tensor) -> Tensor:
         """The log-likelihood of each row, with the end token: [B]. No word is banned and the temperature is 1."""
-        actions = with_end(nn.functional.pad(response, (0, 1)))
+        actions = actions_of(response)
         features, rows, columns = self.follow(state, actions)
         losses = nn.functional.cross_entropy(self.logits(features), actions[rows, columns], reduction="none")
         return torch.zeros(len(response), device=losses.device).index_add(0, rows, -losses)

@@ -46,6 +46,11 @@ def with_end(response: Tensor) -> Tensor:
     return torch.where(places == lengths(response)[:, None], END, response)
 
 
+def actions_of(response: Tensor) -> Tensor:
+    """The same, one column wider, so that every response has its `END`."""
+    return with_end(torch.nn.functional.pad(response, (0, 1)))
+
+
 def occurs_in(ids: Tensor, other: Tensor) -> Tensor:
     """Whether each token of `ids` is in the same row of `other`: bool, shaped like `ids`."""
     return (ids[:, :, None] == other[:, None, :]).any(-1) & (ids != PAD)

@@ -1,1 +1,1 @@
-"""The systems that the two papers compare, and what they share."""
+"""The two papers' comparisons: their systems and networks, the measuring, and the claims and tables."""

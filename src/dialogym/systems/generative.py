@@ -8,15 +8,15 @@ from torch import Tensor
 from dialogym.agents.pretraining import generator_sizes
 from dialogym.models.decoding import search
 from dialogym.models.responder import Responder, State
-from dialogym.systems.system import Reply, System
+from dialogym.systems.system import System, SystemReply
 from dialogym.systems.workshop import Batch, Workshop
 
 
 class GenerativeSystem(System):
-    """A subclass says how to `build` its network, and how that network `start`s from a batch."""
+    """A subclass names its `network_type`, a `Responder`, and says how that network `start`s from a batch."""
 
     name: ClassVar[str]
-    network_type: ClassVar[type[Responder]]
+    network_type: ClassVar[Any]
     retrieves: ClassVar[bool] = False
 
     def __init__(self, workshop: Workshop) -> None:
@@ -31,7 +31,8 @@ class GenerativeSystem(System):
         return {"steps": self.workshop.settings.generator_steps}
 
     def build(self) -> Responder:
-        raise NotImplementedError
+        """The untrained network. This one suits a `Generator` that takes the cascade's sizes."""
+        return self.network_type(**self.sizes).initialize(self.workshop.vectors)
 
     def start(self, batch: Batch) -> State:
         raise NotImplementedError
@@ -63,7 +64,7 @@ class GenerativeSystem(System):
             return {}
         return {"retrieved_query": batch.retrieved_queries, "retrieved_response": batch.retrieved_responses}
 
-    def respond(self, queries: Sequence[str]) -> Sequence[Reply]:
+    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
         batch, settings = self._batch(queries), self.workshop.settings
         state = self.start(batch)
         found = search(self.network, state, len(queries), settings.beam, self.max_length(), settings.beam_repeats)

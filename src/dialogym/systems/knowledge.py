@@ -1,4 +1,4 @@
-"""A knowledge graph: reading its triples, and linking a query's words to facts."""
+"""A knowledge graph: reading its triples, linking a query's words to facts, and TransE's vectors of them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from dialogym.corpus.corpus import reading_arrays
 from dialogym.corpus.formats.source import Source
@@ -16,6 +18,8 @@ from dialogym.corpus.formats.tables import raw_rows
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
+from dialogym.models.fitting import Batches, fit
+from dialogym.models.store import Network
 from dialogym.progress import SILENT, Progress
 
 WHERE_TO_GET = (
@@ -25,6 +29,7 @@ WHERE_TO_GET = (
 _COLUMNS = ("relation", "head", "tail")
 _LONGEST_MENTION = 4
 _FEW_RELATIONS = 20
+_MARGIN, _BATCH, _RATE = 0.5, 4096, 0.05  # of TransE
 
 
 class Fact(NamedTuple):
@@ -153,3 +158,40 @@ def _entity(name: str) -> str:
     """`Ice cream`, `ice_cream` and `/c/en/ice_cream/n` are one."""
     name = name.split("/")[3] if name.startswith("/c/") and name.count("/") > 2 else name
     return " ".join(tokenize(name.replace("_", " ")))
+
+
+class TransE(Network):
+    """Bordes et al. (2013): vectors in which a triple's head plus its relation lies near its tail."""
+
+    kind = "transe"
+
+    def __init__(self, entities: int, relations: int, size: int) -> None:
+        super().__init__()
+        self.sizes = {"entities": entities, "relations": relations, "size": size}
+        self.entities, self.relations = nn.Embedding(entities, size), nn.Embedding(relations, size)
+        self.entities.weight.data *= 0.1
+        self.relations.weight.data /= size**0.5
+
+    def entity(self, ids: Tensor) -> Tensor:
+        """Of unit length."""
+        return nn.functional.normalize(self.entities(ids), dim=-1)
+
+    def loss(self, triples: Tensor, others: Tensor, replaces_head: Tensor) -> Tensor:
+        """The margin loss of triples [B, 3], against each with its head or its tail replaced by one of `others`."""
+        head, tail, other = self.entity(torch.stack([triples[:, 0], triples[:, 2], others]))
+        relation = self.relations(triples[:, 1])
+        false = torch.where(replaces_head[:, None], other - tail, head - other) + relation
+        return (_MARGIN + (head + relation - tail).norm(dim=-1) - false.norm(dim=-1)).relu().mean()
+
+    @classmethod
+    def fit(cls, graph: Graph, size: int, steps: int, device: torch.device, progress: Progress) -> "TransE":
+        network, rng = cls(len(graph.entities), len(graph.relations), size).to(device), np.random.default_rng(0)
+        draws, triples = Batches(np.zeros(len(graph.triples)), _BATCH, rng), torch.from_numpy(graph.triples).long()
+
+        def loss() -> Tensor:
+            drawn = triples[next(draws)].to(device)
+            others = torch.randint(len(graph.entities), (len(drawn),), device=device)
+            return network.loss(drawn, others, torch.rand(len(drawn), device=device) < 0.5)
+
+        fit(network, loss, draws, stage="Train TransE", steps=steps, rate=_RATE, clip_norm=5, progress=progress)
+        return network

@@ -1,14 +1,29 @@
-"""The interface of a compared system."""
+"""The interface of a compared system, and the recording of what a system, or a file of its responses, answers."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
+from pkgutil import resolve_name
+from statistics import median
+from timeit import timeit
 from typing import Any
 
+import torch
+
+from dialogym.agents.evaluation import SkeletonTest
+from dialogym.corpus.text import fingerprint
+from dialogym.errors import DialogymError
+from dialogym.files import json_lines, read_text
 from dialogym.models.masker import Masker
-from dialogym.systems.settings import CompareSettings
+from dialogym.plugins import load_class
+from dialogym.rewards.files import Row
+from dialogym.systems.records import Queries, SystemRecord
+from dialogym.systems.settings import BUILT_IN, CompareSettings, Entry
 from dialogym.systems.workshop import Workshop
 
-Reply = str | Mapping[str, str]
+SystemReply = str | Mapping[str, str]
 """A response; or a dict with `response`, and any of `retrieved_query`, `retrieved_response` and `skeleton`."""
+_TIMED = 20
 
 
 class System:
@@ -33,7 +48,7 @@ class System:
     def check(cls, settings: CompareSettings) -> None:
         """Raise a `DialogymError` if it cannot run with these settings. This is called before any training."""
 
-    def respond(self, queries: Sequence[str]) -> Sequence[Reply]:
+    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
         raise NotImplementedError(f"{type(self).__name__} needs a method respond(self, queries)")
 
     def log_likelihood(self, queries: Sequence[str], responses: Sequence[str]) -> Sequence[float] | None:
@@ -47,3 +62,84 @@ class System:
     def findings(self) -> Mapping[str, Any]:
         """What else to keep of it, as JSON. The report shows `warnings` and `notes`, which are lists of sentences."""
         return {}
+
+
+def system_class(entry: Entry) -> type[System]:
+    if entry.source in BUILT_IN:
+        return resolve_name(f"dialogym.systems.{BUILT_IN[entry.source][0]}")
+    return load_class(entry.source, System)
+
+
+def make_system(entry: Entry, workshop: Workshop) -> System:
+    """It is trained now, if the comparison lacks its networks."""
+    return system_class(entry)(workshop if entry.source in BUILT_IN else workshop.apart(entry.name))
+
+
+@torch.no_grad()
+def replies_of(system: System, queries: Sequence[str]) -> list[dict[str, str]]:
+    answer = system.respond(list(queries))
+    replies = [{"response": reply} if isinstance(reply, str) else reply for reply in answer or ()]
+    if isinstance(answer, str) or len(replies) != len(queries) or not all(map(_is_reply, replies)):
+        raise DialogymError(f"respond() must give a text for each of the {len(queries)} queries, not {answer!r:.80}.")
+    return [dict(reply) for reply in replies]
+
+
+def _is_reply(reply: Any) -> bool:
+    return isinstance(reply, Mapping) and "response" in reply and all(isinstance(text, str) for text in reply.values())
+
+
+def record_system(entry: Entry, system: System, queries: Queries) -> SystemRecord:
+    """Its replies to the test queries, with all else that only the system itself can tell."""
+    texts, references = [row["query"] for row in queries], [row["reference"] for row in queries]
+    record = SystemRecord(entry.name, entry.source, [], None, int(system.updates), int(system.helper_updates))
+    starts, likelihoods = range(0, len(texts), system.chunk), list[float]()
+    for start in system.workshop.progress.track(f"Answer with {entry.name}", starts, len(starts)):
+        part = slice(start, start + system.chunk)
+        record.replies += replies_of(system, texts[part])
+        with torch.no_grad():
+            found = system.log_likelihood(texts[part], references[part])
+        likelihoods += [] if found is None else map(float, found)
+    if likelihoods and (len(likelihoods) != len(texts) or not all(map(math.isfinite, likelihoods))):
+        raise DialogymError("log_likelihood() must give one finite number for each response, or None.")
+    record.log_likelihoods = likelihoods or None
+
+    replies_of(system, texts[-1:])  # what a system prepares at its first single query is no part of a reply's time
+    record.timings = [timeit(partial(replies_of, system, [text]), number=1) for text in texts[:_TIMED]]
+    record.seconds_a_reply = median(record.timings)
+    if (maskers := system.maskers()) and (test := SkeletonTest.of_run(system.workshop.resources)):
+        record.skeletons = {label: test.counts(masker).tolist() for label, masker in {**maskers, "rule": None}.items()}
+    record.findings = dict(system.findings()) | ({"pairs": int(system.pairs)} if system.pairs else {})
+    for sentences in (record.findings.get("warnings", []), record.findings.get("notes", [])):
+        if not isinstance(sentences, list) or not all(isinstance(sentence, str) for sentence in sentences):
+            raise DialogymError(f"findings() must give warnings and notes as lists of texts, not {sentences!r:.80}.")
+    return record
+
+
+def record_file(entry: Entry, queries: Queries, queries_file: object) -> SystemRecord:
+    """JSON Lines with `query` and `response` in any order, or plain lines in the order of the queries."""
+    text = read_text(entry.source)
+    if entry.source.lower().endswith(".txt"):
+        lines = text.split("\n")
+        responses = [line.strip() for line in lines[: len(queries)]]
+        count = max(len(text.rstrip().split("\n")), min(len(text.removesuffix("\n").split("\n")), len(queries)))
+        if count != len(queries):
+            raise DialogymError(f"{entry.source} has {count} lines, but {queries_file} has {len(queries)} queries.")
+    else:
+        rows = [Row.parse(place, value) for place, value in json_lines(text, entry.source)]
+        responses = _matched(rows, queries, f"{entry.source} has no response to a query of {queries_file}")
+    return SystemRecord(entry.name, entry.source, [{"response": response} for response in responses])
+
+
+def _matched(rows: list[Row], queries: Queries, missing: str) -> list[str]:
+    """A query that comes twice takes its responses in turn; one response serves every copy."""
+    exact: dict[str, list[str]] = {}
+    for row in rows:
+        exact.setdefault(row.turns[-1].strip(), []).append(row.text("response"))
+    loose = {fingerprint(query): found for query, found in exact.items()}
+    responses = []
+    for line, query in enumerate((row["query"] for row in queries), 1):
+        found = exact.get(query) or loose.get(fingerprint(query))
+        if not found:
+            raise DialogymError(f"{missing}, line {line}: {query!r}.")
+        responses.append(found.pop(0) if len(found) > 1 else found[0])
+    return responses

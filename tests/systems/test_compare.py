@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 
 import dialogym
 from dialogym.corpus.vocabulary import PAD
-from dialogym.jobs.compare.run import open_system
+from dialogym.jobs.compare import open_system
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress
-from dialogym.reports.comparison.tables import tables
-from dialogym.systems.skeleton_paper.editors import EditGenerator, JointGenerator
+from dialogym.systems.skeleton_paper import EditGenerator, JointGenerator
+from dialogym.systems.tables import tables
 from dialogym.systems.workshop import Batch
 
 EIGHT = ["ir", "ir-rerank", "seq2seq", "mmi", "editvec", "skp", "jnt", "cas"]
@@ -214,7 +214,7 @@ def test_multiple_joins_the_skeletons_that_single_chooses_among(comparison):
 def test_a_users_subclass_trains_weights_of_its_own(comparison, cli, tmp_path):
     folder = shutil.copytree(comparison, tmp_path / "copy")
     (tmp_path / "idle.py").write_text(
-        "from dialogym.systems.skeleton_paper.seq2seq import Seq2Seq\n"
+        "from dialogym.systems.skeleton_paper import Seq2Seq\n"
         "class Idle(Seq2Seq):\n    def loss(self, batch):\n        return 0 * super().loss(batch)\n"
     )
     assert cli("compare", "--out", folder, "--systems", "idle.py:Idle").status == 0

@@ -35,10 +35,8 @@ class TransformerGenerator(Responder):
         self.sizes = {"words": words, "size": size, "layers": layers, "heads": heads, "dropout": dropout}
         shape: dict[str, Any] = {"dim_feedforward": 4 * size, "dropout": 0.0, "batch_first": True, "norm_first": True}
         self.embedding, self.dropout = nn.Embedding(words, size), nn.Dropout(dropout)
-        encoder, decoder = (
-            nn.TransformerEncoderLayer(size, heads, **shape),
-            nn.TransformerDecoderLayer(size, heads, **shape),
-        )
+        encoder = nn.TransformerEncoderLayer(size, heads, **shape)
+        decoder = nn.TransformerDecoderLayer(size, heads, **shape)
         self.encoder = nn.TransformerEncoder(encoder, layers, nn.LayerNorm(size), enable_nested_tensor=False)
         self.decoder = nn.TransformerDecoder(decoder, layers, nn.LayerNorm(size))
         for weight in (*self.encoder.parameters(), *self.decoder.parameters()):

@@ -1,16 +1,16 @@
 """The papers' tables as plain text cells, for the terminal and the page alike."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dialogym.reports.comparison.figures import RGRW_RIVALS
 from dialogym.reports.summary import copies_left_out
 from dialogym.reports.tables import number_table
 from dialogym.reports.terminal import console, plain
+from dialogym.systems.settings import RGRW_RIVALS
 
+Results = Mapping[str, Any]
 Rows = Mapping[str, Mapping[str, Any]]
-
 # figure: (its head, its digits)
 _COLUMNS = {
     "human_score": ("human score", 2), "critic": ("critic", 3), "dist1": ("dist-1", 3), "dist2": ("dist-2", 3),
@@ -23,14 +23,14 @@ _COLUMNS = {
 _INDENT = 2 * "\N{NO-BREAK SPACE}"
 
 
-class Table(NamedTuple):
+class PaperTable(NamedTuple):
     title: str
     heads: list[str]
     rows: list[list[str]]
     caption: str = ""
 
 
-def tables(results: Mapping[str, Any]) -> Iterator[Table]:
+def tables(results: Results) -> Iterator[PaperTable]:
     """A figure that no system has, such as the human score before any rating, gets no column."""
     for table in _full_tables(results):
         kept = [place for place in range(len(table.heads)) if any(row[place] for row in table.rows)]
@@ -39,122 +39,7 @@ def tables(results: Mapping[str, Any]) -> Iterator[Table]:
             yield table._replace(heads=heads, rows=rows)
 
 
-def _full_tables(results: Mapping[str, Any]) -> Iterator[Table]:
-    systems, everyone = results["systems"], results["systems"] | {"human": results["human"]}
-    judges = _judges(results)
-    heads = {key: Path(name).name for key, name in judges.items()} if len(judges) > 1 else {}
-    quality = ("human_score", *judges, "dist1", "dist2")
-    yield _figures(
-        f"Table 1. Responses to {results['queries']:,} test queries",
-        everyone,
-        quality,
-        f"± is half of a 95% interval. {coverage(results)} {_about_judges(results)}"
-        + (f"Test pairs left out: {copies}. " if (copies := copies_left_out(results["corpus"])) else "")
-        + ("" if results["ratings"] else "No person has rated these responses; the rate command adds their scores."),
-        heads,
-    )
-    yield _figures(
-        "Table 1, continued",
-        everyone,
-        ("dist1_without_query", "dist2_without_query", "bleu2", "perplexity"),
-        "* With the query's words removed. Perplexity is of the human responses, a word.",
-    )
-    yield _costs(systems)
-    if results["skeletons"]:
-        caption = "Against the proxy skeletons of held-out quadruples. The rule keeps every word but the stop words."
-        yield _figures("Table 2. Skeletons", results["skeletons"], ("precision", "recall", "f1", "accuracy"), caption)
-    if results["several_pairs"]:
-        rows = {name: row for name, row in systems.items() if name == "cas"} | results["several_pairs"]
-        caption = (
-            "cas uses one pair. Of a response from each pair, cas-single gives the likeliest, and cas-critic the "
-            "choice of the critic that it trained against. cas-multiple joins the skeletons."
-        )
-        yield _figures("Table 4. Several retrieved pairs", rows, quality, caption, heads)
-    yield from _rgrw_tables(results)
-    if results["ratings"]:
-        yield _sign_tests(results["ratings"])
-    if results["claims"]:
-        yield _claims(results)
-
-
-def coverage(results: Mapping[str, Any]) -> str:
-    """What the intervals allow for."""
-    counts = {row["seeds"] for row in results["systems"].values() if row.get("seeds")}
-    if max(counts, default=1) == 1:
-        return "The intervals cover the choice of queries, and not the training seed."
-    some = ", for the systems that have several" if 1 in counts else ""
-    return f"The intervals cover the choice of queries and the spread between training seeds{some}."
-
-
-def kinships(results: Mapping[str, Any]) -> list[str]:
-    """A sentence for each judge that is related to the critic of `cas`."""
-    judges = results.get("judges", {}).values()
-    return [f"The judge {j['name']} {j['kinship']}, which favours cas." for j in judges if j["kinship"]]
-
-
-def _judges(results: Mapping[str, Any]) -> dict[str, str]:
-    """The name of each, under the key of its figure."""
-    return {key: judge["name"] for key, judge in results.get("judges", {}).items()} or {
-        "critic": results["judge"] or "own"
-    }
-
-
-def _about_judges(results: Mapping[str, Any]) -> str:
-    judges, count = _judges(results), results.get("judged_queries", results["queries"])
-    names = " and ".join("its own critic (own)" if name == "own" else name for name in judges.values())
-    some = f", on the first {count:,} queries" if count < results["queries"] else ""
-    sentences = [
-        f"The comparison is judged by {names}{some}. A judge's figure is a model's opinion: its probability that the "
-        "response, and not a random human one, is the real one.",
-        *kinships(results),
-    ]
-    for key, name in judges.items():
-        human = results["human"]["intervals"][key][1]
-        if above := [system for system, row in results["systems"].items() if row["intervals"][key][0] > human]:
-            who = f"The judge {name}" if len(judges) > 1 else "The judge"
-            sentences.append(
-                f"{who} rates {', '.join(above)} above the human responses, so read it as fit to the query."
-            )
-    return "".join(f"{sentence} " for sentence in sentences)
-
-
-def _rgrw_tables(results: Mapping[str, Any]) -> Iterator[Table]:
-    systems = results["systems"]
-    if not any(name in RGRW_RIVALS or name.startswith("rgrw") for name in systems):
-        return
-    variants = {name: row for name, row in systems.items() if name.startswith("rgrw-")}
-    main = {name: row for name, row in systems.items() if name not in variants}
-    yield _figures(
-        "RGRW, Table 4. Against the reference",
-        main,
-        ("embedding_average", "embedding_extrema", "bleu2", "bleu3"),
-        f"The embedding metrics use {results['word_vectors']}.",
-    )
-    yield _figures(
-        "RGRW, Table 4, continued",
-        main | {"human": results["human"]},
-        ("dist1", "dist2", "entropy", "relative"),
-        f"R_a is the mean of the seven metrics, each over its mean for {', '.join(results['relative_to'])}. "
-        "The paper prints dist-n in percent. Entropy is in bits a word.",
-    )
-    if variants:
-        rows = {name: row for name, row in main.items() if name == "rgrw"} | variants
-        caption = "no-eda has only the response weight's attention, and no-rw only the plain one."
-        if {"rgrw-low", "rgrw-high"} & variants.keys():
-            caption += " low and high also train the first and the last third of GPT-2's blocks."
-        yield _figures(
-            "RGRW, Table 5. Variants", rows, ("bleu2", "dist2", "entropy", "relative", "perplexity"), caption
-        )
-
-
-def remarks(results: Mapping[str, Any]) -> list[str]:
-    found = [f"The system {name} failed: {cause}" for name, cause in results["failed"].items()]
-    return found + [
-        f"Warning for {n}: {text}" for n, row in results["systems"].items() for text in row.get("warnings", ())
-    ]
-
-
-def print_tables(results: Mapping[str, Any]) -> None:
+def print_tables(results: Results) -> None:
     screen = console()
     for title, heads, rows, caption in tables(results):
         table = number_table(title, *heads)
@@ -166,9 +51,101 @@ def print_tables(results: Mapping[str, Any]) -> None:
         screen.print(plain(remark, "bold red"))
 
 
-def _figures(title: str, rows: Rows, figures: tuple[str, ...], caption: str, heads: Mapping[str, str] = {}) -> Table:
+def remarks(results: Results) -> list[str]:
+    warnings = [f"Warning for {n}: {text}" for n, row in results["systems"].items() for text in row.get("warnings", ())]
+    return [f"The system {name} failed: {cause}" for name, cause in results["failed"].items()] + warnings
+
+
+def _full_tables(results: Results) -> Iterator[PaperTable]:
+    systems, everyone = results["systems"], results["systems"] | {"human": results["human"]}
+    judges = _judges(results)
+    heads = {key: Path(name).name for key, name in judges.items()} if len(judges) > 1 else {}
+    quality = ("human_score", *judges, "dist1", "dist2")
+    caption = f"± is half of a 95% interval. {coverage(results)} {' '.join(_about_judges(results))} "
+    caption += f"Test pairs left out: {copies}. " if (copies := copies_left_out(results["corpus"])) else ""
+    caption += "" if results["ratings"] else "No person has rated these responses; the rate command adds their scores."
+    yield _figures(f"Table 1. Responses to {results['queries']:,} test queries", everyone, quality, caption, heads)
+    figures = ("dist1_without_query", "dist2_without_query", "bleu2", "perplexity")
+    caption = "* With the query's words removed. Perplexity is of the human responses, a word."
+    yield _figures("Table 1, continued", everyone, figures, caption)
+    yield _costs(systems)
+    if results["skeletons"]:
+        caption = "Against the proxy skeletons of held-out quadruples. The rule keeps every word but the stop words."
+        yield _figures("Table 2. Skeletons", results["skeletons"], ("precision", "recall", "f1", "accuracy"), caption)
+    if results["several_pairs"]:
+        rows = {name: row for name, row in systems.items() if name == "cas"} | results["several_pairs"]
+        caption = (
+            "cas uses one pair. Of a response from each pair, cas-single gives the likeliest, and cas-critic the "
+            "choice of the critic that it trained against. cas-multiple joins the skeletons."
+        )
+        yield _figures("Table 4. Several retrieved pairs", rows, quality, caption, heads)
+    if any(name in RGRW_RIVALS or name.startswith("rgrw") for name in systems):
+        yield from _rgrw_tables(results)
+    if results["ratings"]:
+        yield _sign_tests(results["ratings"])
+    if results["claims"]:
+        yield _claims(results)
+
+
+def _rgrw_tables(results: Results) -> Iterator[PaperTable]:
+    systems = results["systems"]
+    variants = {name: row for name, row in systems.items() if name.startswith("rgrw-")}
+    main = {name: row for name, row in systems.items() if name not in variants}
+    figures: Sequence[str] = ("embedding_average", "embedding_extrema", "bleu2", "bleu3")
+    caption = f"The embedding metrics use {results['word_vectors']}."
+    yield _figures("RGRW, Table 4. Against the reference", main, figures, caption)
+    caption = (
+        f"R_a is the mean of the seven metrics, each over its mean for {', '.join(results['relative_to'])}. "
+        "The paper prints dist-n in percent. Entropy is in bits a word."
+    )
+    rows = main | {"human": results["human"]}
+    yield _figures("RGRW, Table 4, continued", rows, ("dist1", "dist2", "entropy", "relative"), caption)
+    if variants:
+        rows = {name: row for name, row in main.items() if name == "rgrw"} | variants
+        caption = "no-eda has only the response weight's attention, and no-rw only the plain one."
+        if {"rgrw-low", "rgrw-high"} & variants.keys():
+            caption += " low and high also train the first and the last third of GPT-2's blocks."
+        figures = ("bleu2", "dist2", "entropy", "relative", "perplexity")
+        yield _figures("RGRW, Table 5. Variants", rows, figures, caption)
+
+
+def coverage(results: Results) -> str:
+    """What the intervals allow for."""
+    counts = {row["seeds"] for row in results["systems"].values() if row.get("seeds")}
+    if max(counts, default=1) == 1:
+        return "The intervals cover the choice of queries, and not the training seed."
+    some = ", for the systems that have several" if 1 in counts else ""
+    return f"The intervals cover the choice of queries and the spread between training seeds{some}."
+
+
+def kinships(results: Results) -> list[str]:
+    """A sentence for each judge that is related to the critic of `cas`."""
+    judges = results["judges"].values()
+    return [f"The judge {j['name']} {j['kinship']}, which favours cas." for j in judges if j["kinship"]]
+
+
+def _about_judges(results: Results) -> Iterator[str]:
+    judges, count = _judges(results), results.get("judged_queries", results["queries"])
+    names = " and ".join("its own critic (own)" if name == "own" else name for name in judges.values())
+    some = f", on the first {count:,} queries" if count < results["queries"] else ""
+    yield f"The comparison is judged by {names}{some}. A judge's figure is a model's opinion:"
+    yield "its probability that the response, and not a random human one, is the real one."
+    yield from kinships(results)
+    for key, name in judges.items():
+        human = results["human"]["intervals"][key][1]
+        if above := [system for system, row in results["systems"].items() if row["intervals"][key][0] > human]:
+            who = f"The judge {name}" if len(judges) > 1 else "The judge"
+            yield f"{who} rates {', '.join(above)} above the human responses, so read it as fit to the query."
+
+
+def _judges(results: Results) -> dict[str, str]:
+    """The name of each, under the key of its figure."""
+    return {key: judge["name"] for key, judge in results["judges"].items()}
+
+
+def _figures(title: str, rows: Rows, figures: Sequence[str], caption: str, heads: Mapping[str, str] = {}) -> PaperTable:
     cells = [[name, *(_cell(row, figure) for figure in figures)] for name, row in rows.items()]
-    return Table(title, ["", *(heads.get(figure) or _COLUMNS[figure][0] for figure in figures)], cells, caption)
+    return PaperTable(title, ["", *(heads.get(figure) or _COLUMNS[figure][0] for figure in figures)], cells, caption)
 
 
 def _cell(row: Mapping[str, Any], figure: str) -> str:
@@ -178,7 +155,7 @@ def _cell(row: Mapping[str, Any], figure: str) -> str:
     return f"{row[figure]:.{digits}f}\N{NO-BREAK SPACE}±{(high - low) / 2:.{digits}f}"
 
 
-def _costs(systems: Rows) -> Table:
+def _costs(systems: Rows) -> PaperTable:
     def number(value: float | None, scale: int = 1) -> str:
         return "" if value is None else f"{value * scale:,.0f}"
 
@@ -194,20 +171,14 @@ def _costs(systems: Rows) -> Table:
         "The time is the median for one query alone, retrieval included."
     )
     heads = ["", "seeds", "pairs", "updates", "of them RL", "of helpers", "ms a reply", "length"]
-    return Table("Budgets", heads, rows, " ".join([caption, *dict.fromkeys(notes)]))
+    return PaperTable("Budgets", heads, rows, " ".join([caption, *dict.fromkeys(notes)]))
 
 
-def _sign_tests(ratings: Mapping[str, Any]) -> Table:
+def _sign_tests(ratings: Mapping[str, Any]) -> PaperTable:
     tests = [test for test in ratings["sign_tests"] if "human" not in (test["first"], test["second"])]
     tests = [test for test in tests if test["first"] == tests[0]["first"]] or ratings["sign_tests"]
-    rows = [
-        [
-            f"{test['first']} against {test['second']}",
-            *(str(test[key]) for key in ("wins", "losses", "ties")),
-            f"{test['p']:.2g}",
-        ]
-        for test in tests
-    ]
+    cells = ("{first} against {second}", "{wins}", "{losses}", "{ties}", "{p:.2g}")
+    rows = [[cell.format(**test) for cell in cells] for test in tests]
     alpha, counts = ratings["agreement"], sorted(set(ratings["queries"].values()))
     agreement = "needs two raters, and scores that vary" if alpha is None else f"is {alpha:.2f} (Krippendorff's alpha)"
     rated = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
@@ -215,7 +186,7 @@ def _sign_tests(ratings: Mapping[str, Any]) -> Table:
         f"Raters: {len(ratings['raters'])}. Rated queries: {rated}. Their agreement {agreement}. "
         "results.json has the test of every two systems."
     )
-    return Table("Sign tests of the best rated system", ["", "wins", "losses", "ties", "p"], rows, caption)
+    return PaperTable("Sign tests of the best rated system", ["", "wins", "losses", "ties", "p"], rows, caption)
 
 
 def claim_text(claim: Mapping[str, Any]) -> str:
@@ -225,7 +196,7 @@ def claim_text(claim: Mapping[str, Any]) -> str:
     return claim["claim"] + (f" ({'; '.join(notes)})" if notes else "")
 
 
-def _claims(results: Mapping[str, Any]) -> Table:
+def _claims(results: Results) -> PaperTable:
     def evidence(outcome: Mapping[str, Any]) -> Iterator[list[str]]:
         for label, lead in outcome["evidence"].items():
             low, high = lead["interval"]
@@ -242,4 +213,4 @@ def _claims(results: Mapping[str, Any]) -> Table:
         "A claim held if every paired difference's 95% interval is above zero, and did not if one is below. A claim "
         f"that rests on people's ratings is untested until there are some. {coverage(results)}"
     )
-    return Table("The papers' claims", ["", "result"], rows, caption)
+    return PaperTable("The papers' claims", ["", "result"], rows, caption)

@@ -1,21 +1,29 @@
-"""What the generators that read facts share: the mixture of their sources of words, and its loss."""
+"""What the systems that read a knowledge graph share: their candidate facts, and the mixture of their word sources."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import END, PAD, UNK
+from dialogym.errors import DialogymError
 from dialogym.models.devices import uniform
-from dialogym.models.generator import DecoderState
-from dialogym.models.responder import BANNED
-from dialogym.models.tokens import trim, with_end
-from dialogym.systems.rgrw_paper.pointer_networks import PointingGenerator, matches, mixture
+from dialogym.models.responder import BANNED, Responder
+from dialogym.models.tokens import actions_of, pad, trim
+from dialogym.systems.knowledge import WHERE_TO_GET, Fact, TransE
+from dialogym.systems.pointers import KEPT_QUERIES, PointingGenerator, PointingState, PointingSystem, mixture
+from dialogym.systems.settings import CompareSettings
+from dialogym.systems.workshop import Batch, Workshop
 
 COMMON, ENTITY, COPIED = range(3)
 """The sources of a word."""
 _HIDDEN_SHARE = 0.1
+_COUNTED_PAIRS = 5000
 
 
 class Facts(NamedTuple):
@@ -30,10 +38,14 @@ class Facts(NamedTuple):
     vectors: Tensor
     """[B, F, 3, size]: TransE's, of the linked end, the relation and the other end."""
 
+    def links(self, query: Tensor) -> Tensor:
+        """[B, L, F]: whether each fact is linked to each token of the query."""
+        places = torch.arange(query.shape[1], device=query.device)
+        return (self.places[:, None] == places[:, None]) & (self.words != PAD)[:, None]
+
 
 @dataclass(frozen=True)
-class FactState(DecoderState):
-    query_words: Tensor
+class FactState(PointingState):
     fact_words: Tensor
     own: tuple[Tensor, ...]
     """What else a subclass keeps."""
@@ -99,7 +111,7 @@ class FactGenerator(PointingGenerator):
 
     def _shares(self, state: FactState, response: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The actions [B, T]; the gate's log-probabilities; and each action's probability by each source and fact."""
-        actions = trim(with_end(nn.functional.pad(response, (0, 1))))
+        actions = trim(actions_of(response))
         sources, _ = self.sources(state, nn.functional.pad(actions[:, :-1], (1, 0), value=END))
         logits = self.output(sources.common).float().flatten(0, 1)
         common = nn.functional.cross_entropy(logits, self._known(actions).flatten(), reduction="none").neg().exp()
@@ -133,7 +145,78 @@ class FactGenerator(PointingGenerator):
         second = [memory[0][:, :0], memory[1][:, :0], torch.zeros_like(memory[2]) if fused is None else fused]
         return FactState(**vars(self._first_state(memory, second)), query_words=query, fact_words=facts.words, own=own)
 
-    @staticmethod
-    def _of_last_word(state: FactState, tokens: Tensor, vectors: Tensor) -> Tensor:
-        """The mean of the `vectors` [B, F, size] of the facts that write each token; zero if none does."""
-        return matches(tokens, state.fact_words) @ vectors
+
+class FactSystem(PointingSystem):
+    uses_transe: ClassVar[bool] = True
+    copies: ClassVar[bool] = False
+
+    def __init__(self, workshop: Workshop) -> None:
+        settings, self.graph, stop_words = workshop.settings, workshop.graph, workshop.corpus.stop_words
+        self.facts = lru_cache(KEPT_QUERIES)(lambda q: self.graph.link(workshop.words(q), settings.facts, stop_words))
+        self._transe: TransE | None = None
+        if self.uses_transe:
+            given = self.graph, settings.entity_size, settings.transe_steps, workshop.device, workshop.progress
+            self._transe = workshop.network("transe", TransE, lambda: TransE.fit(*given), shared=True)
+            self.helper_updates = settings.transe_steps
+        super().__init__(workshop)
+
+    @classmethod
+    def check(cls, settings: CompareSettings) -> None:
+        if not settings.knowledge:
+            raise DialogymError(f"{cls.name} reads a knowledge graph: add --knowledge FILE. {WHERE_TO_GET}")
+
+    def build(self) -> Responder:
+        found = self.findings()
+        if not found["knowledge"]["train"]["with_fact"]:
+            raise DialogymError("No training query has a word of the knowledge graph. Is it in the corpus's language?")
+        self.workshop.progress.note(found["notes"][0])
+        self.sizes |= {"types": 2 * len(self.graph.relations), "entity_size": self.workshop.settings.entity_size}
+        return super().build()
+
+    def offered(self, query: str) -> Sequence[str]:
+        entities = [self.graph.entities[fact.target] for fact in self.facts(query)]
+        return [*entities, *super().offered(query)] if self.copies else entities
+
+    def start(self, batch: Batch) -> FactState:
+        return self.network.start_from(self.query_ids(batch), self._candidates(batch))
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self.network.loss(self.query_ids(batch), self._candidates(batch), self.targets(batch))
+
+    def _candidates(self, batch: Batch) -> Facts:
+        linked, device = [*map(self.facts, batch.queries)], self.workshop.device
+        rows = zip(map(self.vocabulary_of, batch.queries), linked, strict=True)
+        words = pad([[own.id(self.graph.entities[fact.target]) for fact in facts] for own, facts in rows], device)
+        table = np.zeros((*words.shape, len(Fact._fields)), dtype=np.int64)
+        for row, facts in zip(table, linked, strict=True):
+            row[: len(facts)] = np.reshape(facts, (-1, table.shape[2]))
+        places, source, relation, target, is_reversed = torch.from_numpy(table).to(device).unbind(-1)
+        vectors = torch.zeros(*words.shape, 3, 0, device=device)
+        if transe := self._transe:  # tail − relation lies near the head
+            along = transe.relations(relation) * (1 - 2 * is_reversed[..., None])
+            vectors = torch.stack([transe.entity(source), along, transe.entity(target)], 2)
+        return Facts(words, places, 2 * relation + is_reversed, vectors)
+
+    def shown(self, batch: Batch, responses: Sequence[str]) -> dict[str, Sequence[str]]:
+        used = self.network.used_facts(self.start(batch), self.targets(batch._replace(responses=responses))).tolist()
+        words, said = [], []
+        for facts, places in zip(map(self.facts, batch.queries), used, strict=True):
+            words.append(", ".join(dict.fromkeys(self.graph.entities[fact.source] for fact in facts)))
+            said.append("; ".join(self.graph.describe(facts[place]) for place in dict.fromkeys(places) if place >= 0))
+        return {"linked_words": words, "facts": said}
+
+    def findings(self) -> Mapping[str, Any]:
+        train, test = self._coverage("train"), self._coverage("test")
+        note = (
+            f"Of the graph's {len(self.graph.triples):,} triples, {test['with_fact']:.0%} of the test pairs link to "
+            f"some. {train['with_useful_fact']:.1%} of the training pairs and {test['with_useful_fact']:.1%} of the "
+            "test pairs have a useful fact: one whose other end is in the response and not in the query."
+        )
+        return {"knowledge": {"train": train, "test": test}, "notes": [note]}
+
+    def _coverage(self, split: str) -> dict[str, float]:
+        corpus, counts = self.workshop.corpus, []
+        for pair in np.random.default_rng(0).permutation(corpus.split(split))[:_COUNTED_PAIRS].tolist():
+            facts, texts = self.facts(corpus.query(pair)), [tokenize(corpus.text(pair + side)) for side in (0, 1)]
+            counts.append([len(facts), bool(facts), any(self.graph.is_useful(fact, *texts) for fact in facts)])
+        return dict(zip(("facts_a_query", "with_fact", "with_useful_fact"), np.mean(counts, 0).tolist(), strict=True))

@@ -1,23 +1,24 @@
-"""People's ratings of a comparison's responses: what a rater is asked, the files, and their merging."""
+"""People's ratings of a comparison's responses: what a rater is asked, the files, their merging and their agreement."""
 
 import json
 import os
 import random
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import scipy
 from pydantic import TypeAdapter, ValidationError
 
 from dialogym.corpus.text import join, tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import json_lines, read_text
-from dialogym.metrics.raters import krippendorff_alpha
-from dialogym.runs.records import ComparisonFolder, file_stem
+from dialogym.runs.records import file_stem
+from dialogym.systems.records import ComparisonFolder
 
 SCALE = {
     1: "hardly a valid response",
@@ -43,6 +44,9 @@ class Rating:
     score: int
     origin: str = ""
     """Drawn when the rater began. It tells two people of one name apart."""
+
+
+_RATING = TypeAdapter(Rating)
 
 
 class Ratings:
@@ -146,4 +150,20 @@ class Ratings:
             yield rating
 
 
-_RATING = TypeAdapter(Rating)
+def krippendorff_alpha(items: Iterable[Sequence[float]]) -> float | None:
+    """On an interval scale, from each item's ratings: 1 is full agreement and 0 is chance.
+
+    None unless some item was rated twice and the ratings vary.
+    """
+    shared = [np.array(scores, dtype=np.float64) for scores in items if len(scores) > 1]
+    if not shared or np.ptp(every := np.concatenate(shared)) == 0:
+        return None
+    within = sum(len(scores) * scores.var(ddof=1) for scores in shared) / len(every)
+    return float(1 - within / every.var(ddof=1))
+
+
+def sign_test(first: np.ndarray, second: np.ndarray) -> dict[str, float]:
+    """Two-sided, over the queries that have both scores; NaN stands for none. Ties are left out."""
+    wins, losses, ties = (int(outcome.sum()) for outcome in (first > second, first < second, first == second))
+    p_value = float(scipy.stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
+    return {"wins": wins, "losses": losses, "ties": ties, "p": p_value}

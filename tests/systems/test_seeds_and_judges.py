@@ -7,8 +7,8 @@ import pytest
 import dialogym
 from dialogym.critics.base import Critic
 from dialogym.progress import Progress
-from dialogym.reports.comparison.report import write_report
-from dialogym.runs.records import ComparisonFolder
+from dialogym.systems.page import write_report
+from dialogym.systems.records import ComparisonFolder
 
 
 class Watching(Progress):

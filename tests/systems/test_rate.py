@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from dialogym.reports.comparison.report import write_report
-from dialogym.runs.ratings import Ratings
-from dialogym.runs.records import ComparisonFolder
+from dialogym.systems.page import write_report
+from dialogym.systems.ratings import Ratings
+from dialogym.systems.records import ComparisonFolder
 
 
 @pytest.fixture

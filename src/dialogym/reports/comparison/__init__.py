@@ -1,1 +1,0 @@
-"""A comparison's tables and figures, which are made from its records without any model."""

@@ -1,0 +1,108 @@
+"""A comparison's folder: a run's folder that also has the test queries and a record of each finished system."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from dialogym.files import read_manifest, write_manifest
+from dialogym.runs.folder import RunFolder
+from dialogym.settings import Settings
+from dialogym.systems.settings import OWN, CompareSettings
+
+FORMAT_VERSION = 1
+Queries = Sequence[Mapping[str, Any]]
+
+
+@dataclass
+class SystemRecord:
+    """What one system did. Each list has an entry for each test query."""
+
+    name: str
+    source: str
+    replies: list[dict[str, str]]
+    log_likelihoods: list[float] | None = None
+    """Of the human responses."""
+    updates: int | None = None
+    helper_updates: int | None = None
+    seconds_a_reply: float | None = None
+    skeletons: dict[str, list[list[int]]] = field(default_factory=dict)
+    """For each masker, the words of each outcome in each held-out pair's quadruples."""
+    findings: dict[str, Any] = field(default_factory=dict)
+    measures: dict[str, list[float]] = field(default_factory=dict)
+    """A judge's may cover only the first queries."""
+    instruments: dict[str, Any] = field(default_factory=dict)
+    """The judges and the word vectors behind `measures`."""
+    timings: list[float] = field(default_factory=list)
+    """The seconds for each of the first queries alone, of which `seconds_a_reply` is the median."""
+    place: int = 0
+    """Its row in the tables."""
+
+    def __post_init__(self) -> None:
+        if self.instruments and "judges" not in self.instruments:  # from when a comparison had only one judge
+            name, digest = self.instruments["judge"] or OWN, self.instruments.get("judge_digest")
+            self.instruments["judges"] = {"critic": {"name": name, "digest": digest, "kinship": ""}}
+
+    @property
+    def responses(self) -> list[str]:
+        return [reply["response"] for reply in self.replies]
+
+    @property
+    def has_seed(self) -> bool:
+        """Whether another seed might give other replies. Retrieval alone has none, and a file's is not ours to set."""
+        return self.updates is not None and self.source != "ir"
+
+
+@dataclass(frozen=True)
+class ComparisonFolder:
+    path: Path
+    identity: str
+    """Ties ratings to this comparison, and to copies of its folder."""
+
+    @staticmethod
+    def is_at(path: Path) -> bool:
+        return (path / "comparison.json").is_file()
+
+    @classmethod
+    def open(cls, path: Path) -> "ComparisonFolder":
+        return cls(path, read_manifest(path / "comparison.json", "comparison", FORMAT_VERSION)["identity"])
+
+    @classmethod
+    def create(cls, path: Path, settings: Settings) -> "ComparisonFolder":
+        def mark(folder: Path) -> None:
+            write_manifest(folder / "comparison.json", "comparison", FORMAT_VERSION, identity=uuid.uuid4().hex)
+
+        RunFolder.create(path, settings, mark)
+        return cls.open(path)
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.path)
+
+    def settings(self) -> CompareSettings:
+        return self.run.settings(CompareSettings)
+
+    def queries(self) -> list[dict[str, Any]]:
+        return self.run.read_lines("queries.jsonl")
+
+    def records(self) -> list[SystemRecord]:
+        """In the order in which the systems finished, and then the human responses."""
+        stored = (read_manifest(file, "system", FORMAT_VERSION) for file in self.path.glob("systems/*.json"))
+        records = [SystemRecord(**{part.name: values[part.name] for part in fields(SystemRecord)}) for values in stored]
+        return sorted(records, key=lambda record: (record.name == "human", record.place))
+
+    def finished(self) -> set[str]:
+        return {record.name for record in self.records()}
+
+    def repeats(self) -> list["ComparisonFolder"]:
+        """The comparisons in `seeds/`, each of which has some of these systems with another seed."""
+        paths = (path for path in self.path.glob("seeds/*") if path.name.isdecimal() and self.is_at(path))
+        return [*map(self.open, sorted(paths, key=lambda path: int(path.name)))]
+
+    def save(self, record: SystemRecord) -> None:
+        from dialogym.runs.records import file_stem
+
+        (self.path / "systems").mkdir(exist_ok=True)
+        record.place = record.place or 1 + len(list(self.path.glob("systems/*.json")))
+        write_manifest(self.path / f"systems/{file_stem(record.name)}.json", "system", FORMAT_VERSION, **asdict(record))

@@ -1,1 +1,0 @@
-"""RGRW and the systems that its paper compares it with."""

@@ -1,1 +1,0 @@
-"""The systems of Skeleton-to-Response (Cai et al., 2019)."""
