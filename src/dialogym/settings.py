@@ -26,6 +26,7 @@ from dialogym.trust import names_a_key, texts_in, vet
 _MOST_EPISODES, _MOST_TOML_BYTES = 2**16, 2**20
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*){100}""")
 _OF_A_RUN = ("run.json", "learn.json", "comparison.json", "metrics.jsonl")
+_Precision = Literal["auto", "fp32", "bf16"]
 
 
 def _field(default: Any, description: str, **bounds: Any) -> Any:
@@ -48,6 +49,18 @@ def device_name(name: str) -> str:
     return name
 
 
+def fastest_precision(device: str) -> str:
+    """By the hardware's features and never by timing, so that a seed repeats a run."""
+    import torch  # --help does without it
+
+    if device != "cpu" and torch.cuda.is_available():
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    has = torch.cpu.get_capabilities()
+    # Without AMX, Intel's bf16 instructions do no more in a cycle than its fp32 ones.
+    is_fast = has.get("amx_bf16") or (has.get("avx512_bf16") and "Intel" not in has.get("cpu_name", ""))
+    return "bf16" if is_fast and torch.backends.cpu.get_cpu_capability() == "AVX512" else "fp32"
+
+
 class _Group(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -66,17 +79,40 @@ class CommonSettings(_Group):
     continue_from: str = _field("", "start from the trained agents of this run folder")
     seed: int = _field(0, "seed of every random choice but the corpus split", ge=0, lt=2**32)
     device: Annotated[str, AfterValidator(device_name)] = _field("auto", "auto, cpu, cuda or cuda:N")
-    precision: Literal["fp32", "bf16"] = _field("fp32", "of the agents' arithmetic; rewards keep fp32")
+    precision: _Precision = _field(
+        "auto", "of the arithmetic; auto is the fastest here for pretrained transformers, and fp32 for other networks"
+    )
+    frozen_precision: _Precision = _field(
+        "auto", "of pretrained partners, judges, classifiers and critics; it follows --precision unless it is given"
+    )
     tensorboard: bool = _field(False, "also write TensorBoard logs into the run's folder")
     wandb: bool = _field(False, "also log the figures to Weights & Biases")
     checkpoint_seconds: float = _field(60.0, "time between checkpoints within a training stage", ge=0)
 
+    @property
+    def trains_transformer(self) -> bool:
+        return False
+
     @classmethod
     def resolve(cls, *layers: Mapping[str, Any]) -> Any:
-        """The defaults, then what `_presets` makes of the choices, then each of `layers` in turn."""
-        chosen = {key: value for layer in layers for key, value in layer.items()}
-        first = cls._validate(chosen)
-        return cls._validate({**cls._presets(first), **chosen})
+        """The defaults, then what `_presets` makes of the choices, then each of `layers` in turn.
+
+        A precision of `auto` becomes what it means on this machine, so that a run stores that.
+        """
+        chosen: dict[str, Any] = {}
+        for layer in layers:
+            chosen |= ({"frozen_precision": layer["precision"]} if "precision" in layer else {}) | dict(layer)
+        settings = cls._validate(cls._presets(cls._validate(chosen)) | chosen)
+        is_fast = {"precision": settings.trains_transformer, "frozen_precision": True}
+        left = (name for name in is_fast if getattr(settings, name) == "auto")
+        return settings.model_copy(
+            update={name: fastest_precision(settings.device) if is_fast[name] else "fp32" for name in left}
+        )
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        """What a command runs with if nothing is chosen."""
+        return cls(**cls._presets(cls())).model_dump()
 
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
@@ -311,6 +347,10 @@ class Settings(
 ):
     """All the settings of a run."""
 
+    @property
+    def trains_transformer(self) -> bool:
+        return self.generator != "lstm"
+
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
         agent = {} if chosen.generator == "lstm" else LANGUAGE_MODEL_SIZES[chosen.size]
@@ -366,6 +406,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "retrieval": {"search": "words"},
     "masker_anchor": {"proxy_weight": 0.0},
     "critic_size": {"critic_network": "lstm"},
+    "precision": {"frozen_precision": "fp32"},
 }
 """Settings that older runs lack, with the values that those ran under, by an older setting of the same group."""
 
@@ -422,6 +463,7 @@ def stored_under(path: str | Path, given: Mapping[str, Any]) -> dict[str, Any]:
     stored = read_config(path)
     overruled = {"from_scratch", "run", "continue_from"} if given.keys() & {"run", "continue_from"} else set()
     if "versions" in _read_toml(path):
+        overruled |= {"frozen_precision"} if "precision" in given else set()
         if given.get("generator", stored.get("generator")) != stored.get("generator"):
             overruled |= LANGUAGE_MODEL_SIZES["small"].keys()
         for name, presets in (("size", SIZES), ("recipe", RECIPES)):

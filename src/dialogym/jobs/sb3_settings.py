@@ -41,7 +41,7 @@ class Sb3Settings(Sb3Group, Settings):  # type: ignore[misc]  # its algorithms r
     @field_validator("precision", "normalize", "refresh_every", "generator", "continue_from")
     @classmethod
     def _only_in_our_trainer(cls, value: Any) -> Any:
-        if value not in ("fp32", 0, "lstm", ""):
+        if value not in ("auto", "fp32", 0, "lstm", ""):
             raise ValueError("only the cascade command's own trainer has this")
         return value
 

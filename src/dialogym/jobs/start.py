@@ -125,7 +125,13 @@ def _continued_training(own: Settings, chosen: Mapping[str, Any]) -> dict[str, A
     source.part("trained")
     # The steps and rates of Stable-Baselines3 mean something else here.
     groups: list[Any] = [RewardSettings, EpisodeSettings, *([] if source.command == "sb3" else [ReinforceSettings])]
-    names = {"seed", "recipe", "precision", *(name for group in groups for name in group.model_fields)}
+    names = {
+        "seed",
+        "recipe",
+        "precision",
+        "frozen_precision",
+        *(name for group in groups for name in group.model_fields),
+    }
     stored = stored_under(source.path / "config.toml", chosen)
     inherited = {name: stored[name] for name in names & stored.keys() - chosen.keys()}
     vet(inherited, source.path / "config.toml")

@@ -21,8 +21,7 @@ from dialogym import processes
 from dialogym.errors import DialogymError
 from dialogym.files import damaged_file, new_folder, read_manifest, write_manifest
 from dialogym.models.state import TrainingState, passed_over, state_of
-from dialogym.runs.folder import SPENT
-from dialogym.runs.records import file_stem
+from dialogym.runs.folder import SPENT, file_stem
 
 FORMAT_VERSION = 1
 

@@ -1,6 +1,7 @@
 """A run's folder: where each of its parts lies, its settings, and whether a command goes on with it."""
 
 import errno
+import hashlib
 import json
 import os
 import platform
@@ -213,13 +214,19 @@ def require_unused(path: Path) -> None:
         raise DialogymError(f"{path} already exists, and is never overwritten. Choose another --out{resume}.")
 
 
+def file_stem(name: str) -> str:
+    """Safe on any file system, and different for different names."""
+    safe = re.sub(r"[^a-z0-9_-]+", "-", name.lower())[:60]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
 def fresh_path(command: str) -> Path:
     """An unused name under `runs/`."""
     stem = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     return next(path for n in count(1) if not (path := Path(stem if n == 1 else f"{stem}-{n}")).exists())
 
 
-_FREE = ("device", "checkpoint_seconds", "wandb")
+_FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing")
 
 
 def is_resumed(path: Path, resume: bool, has_out: bool, has_options: bool, progress: Progress) -> bool:
@@ -241,15 +248,16 @@ def resumed_settings(folder: RunFolder, chosen: Mapping[str, Any], schema: type[
     """A stopped run goes on with the settings that it started with; only those that shape no result may change."""
     stored = folder.settings(schema)
     settings = schema.resolve(stored.model_dump(), chosen)
-    for name in chosen:
-        if name not in _FREE and getattr(settings, name) != getattr(stored, name):
+    for name in sorted(chosen.keys() - _FREE):
+        is_runs_own = name.endswith("precision") and chosen[name] == "auto"
+        if not is_runs_own and getattr(settings, name) != getattr(stored, name):
             flag = "--continue-from" if folder.has("trained") else "--config"
             source = shlex.quote(str(folder.path if folder.has("trained") else folder.path / "config.toml"))
             raise DialogymError(
                 f"The run in {folder.path} started with {name} = {getattr(stored, name)}, and cannot be resumed "
                 f"with {getattr(settings, name)}. Leave that option out, or start a new run with {flag} {source}."
             )
-    return settings
+    return stored.model_copy(update={name: getattr(settings, name) for name in chosen if name in _FREE})
 
 
 @contextmanager
