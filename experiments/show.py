@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from dialogym.experiments._command import Parser, command
-from dialogym.reports.finished import FinishedRun
+from dialogym.reports.finished import FinishedRun, difference
+from dialogym.reports.pages import write_page
 from dialogym.reports.tables import print_conversations, print_differences, print_report
 from dialogym.reports.terminal import one_line
 
@@ -25,9 +26,6 @@ def main(argv: Sequence[str] | None) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     options = parser.options(argv)
-
-    from dialogym.jobs.show import write_page
-    from dialogym.reports.finished import difference
 
     runs = [FinishedRun.open(path) for path in options["runs"]]
     reports, differences = [run.report for run in runs], [difference(runs[0], run) for run in runs[1:]]

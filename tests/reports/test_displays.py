@@ -4,8 +4,7 @@ import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 
-from dialogym.reports.dashboard import Dashboard
-from dialogym.reports.display import PlainLines
+from dialogym.reports.display import Dashboard, PlainLines
 from dialogym.reports.terminal import binned, chart
 
 AGENTS = [f"{agent}/{name}" for agent in ("masker", "generator") for name in ("kl", "entropy", "gradient_norm")]

@@ -1,10 +1,10 @@
 """Finished runs as `show` reads them, and how two differ. No model is opened and no code is run."""
 
 import json
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from math import hypot
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from dialogym.arguments import without_arguments
-from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import digest, read_json
@@ -22,9 +22,12 @@ from dialogym.settings import RewardSettings, read_config
 from dialogym.verdict.pairing import CONVERSATION, FEWEST_PROMPTS, Pairing
 
 _Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+_REWARD_SETTINGS = ("env", "turns", "partner", *RewardSettings.model_fields)
+_MODELS_READ = {"critic": "critic", "match": "critic", "mmi": "inverse", "fluency": "inverse"}
+_MODELS_READ |= {"embedding": "vectors", "novelty": "vectors"}
 
 
-class Turn(BaseModel):
+class _Message(BaseModel):
     role: str
     content: str
 
@@ -42,8 +45,8 @@ class Sample(BaseModel):
     reward_after: _Number | None = None
     sampled_reward_after: _Number | None = None
     """The query's part in the report's reward. The two above are of the decoded replies."""
-    conversation_before: list[Turn] = []
-    conversation_after: list[Turn] = []
+    conversation_before: list[_Message] = []
+    conversation_after: list[_Message] = []
 
     @property
     def prompt(self) -> Dialogue:
@@ -53,15 +56,19 @@ class Sample(BaseModel):
 
     @property
     def gain(self) -> float | None:
-        return (
-            None if self.reward_before is None or self.reward_after is None else self.reward_after - self.reward_before
-        )
+        before, after = self.reward_before, self.reward_after
+        return None if before is None or after is None else after - before
 
-    def turns(self, moment: str) -> list[Turn]:
-        """The conversation `before` or `after` training, less the prompt. It is empty if there was only one reply."""
-        turns: list[Turn] = getattr(self, f"conversation_{moment}")
-        prompt, spoken = [*self.context, self.query], [turn for turn in turns if turn.role != "system"]
-        return spoken[len(prompt) :] if [turn.content for turn in spoken[: len(prompt)]] == prompt else turns
+    def reward(self, moment: str) -> float | None:
+        return getattr(self, f"reward_{moment}")
+
+    def said(self, moment: str) -> list[Message]:
+        """What followed the prompt `before` or `after` training: one reply, or the rest of a conversation."""
+        messages = [dict(message) for message in getattr(self, f"conversation_{moment}")]
+        prompt, spoken = [*self.context, self.query], [message for message in messages if message["role"] != "system"]
+        if [message["content"] for message in spoken[: len(prompt)]] == prompt:
+            messages = spoken[len(prompt) :]
+        return messages or [{"role": "assistant", "content": getattr(self, moment)}]
 
 
 class _Figures(BaseModel):
@@ -71,6 +78,20 @@ class _Figures(BaseModel):
 class _Learned(BaseModel):
     phrases: list[str] = []
     examples: list[Sample] = []
+
+
+class _Habit(BaseModel):
+    habit: str
+    share: _Number | None
+    error: _Number | None
+    method: str
+
+
+class _Term(BaseModel):
+    change: _Number | None
+    error: _Number | None = None
+    verdict: str
+    coverage: _Number | None
 
 
 class _Report(BaseModel):
@@ -84,6 +105,8 @@ class _Report(BaseModel):
     verdict: str = ""
     reason: str = ""
     learned: _Learned = _Learned()
+    explained: list[_Habit] = []
+    terms: dict[str, _Term] = {}
 
 
 @dataclass(frozen=True)
@@ -121,6 +144,14 @@ class FinishedRun:
         """As a page shows it."""
         return " + ".join(map(without_arguments, self.terms)) or "the environment's"
 
+    @cached_property
+    def by_query(self) -> dict[Hashable, list[Sample]]:
+        """A query is told from another by the turns before it, and by the conversation that its prompt names."""
+        found: dict[Hashable, list[Sample]] = {}
+        for sample in self.samples:
+            found.setdefault((str(sample.extras.get(CONVERSATION)), *sample.context, sample.query), []).append(sample)
+        return found
+
 
 def _finished_folder(path: Path) -> RunFolder:
     if (path / "comparison.json").is_file():
@@ -143,19 +174,6 @@ def logged_steps(folder: Path) -> Iterator[dict[str, Any]]:
             row = json.loads(line)
             if isinstance(row, dict) and "step" in row and ("reward" in row or "check/reward" in row):
                 yield row
-
-
-_REWARD_SETTINGS = ("env", "turns", "partner", *RewardSettings.model_fields)
-_MODELS_READ = {"critic": "critic", "match": "critic", "mmi": "inverse", "fluency": "inverse"}
-_MODELS_READ |= {"embedding": "vectors", "novelty": "vectors"}
-
-
-def by_query(run: FinishedRun) -> dict[Hashable, list[Sample]]:
-    """A query is told from another by the turns before it, and by the conversation that its prompt names, if any."""
-    found: dict[Hashable, list[Sample]] = defaultdict(list)
-    for sample in run.samples:
-        found[str(sample.extras.get(CONVERSATION)), *sample.context, sample.query].append(sample)
-    return dict(found)
 
 
 def other_reward(first: FinishedRun, other: FinishedRun) -> str:
@@ -183,7 +201,7 @@ def _fingerprint(run: FinishedRun, model: str) -> str | None:
 
 def difference(first: FinishedRun, other: FinishedRun) -> dict[str, Any]:
     """`other` less `first`, after training. A figure that cannot be had is None, and one of the `notes` says why."""
-    ours, theirs = by_query(other), by_query(first)
+    ours, theirs = other.by_query, first.by_query
     shared = [query for query in theirs if query in ours]
     sides = [[sample for query in shared for sample in side[query]] for side in (theirs, ours)]
     mismatch = other_reward(first, other)
@@ -194,7 +212,8 @@ def difference(first: FinishedRun, other: FinishedRun) -> dict[str, Any]:
         pairing = Pairing(
             *([theirs[query][0].prompt for query in shared for _ in run[query]] for run in (theirs, ours))
         )
-        found["length"], found["length_error"] = pairing.change(*([*map(_length, side)] for side in sides))
+        lengths = ([len(tokenize(sample.after)) for sample in side] for side in sides)
+        found["length"], found["length_error"] = pairing.change(*lengths)
         same = [{s.after for s in ours[query]} == {s.after for s in theirs[query]} for query in shared]
         found["same_share"] = float(np.mean(same))
         rewards = [np.array([sample.sampled_reward_after for sample in side], dtype=np.float64) for side in sides]
@@ -206,10 +225,6 @@ def difference(first: FinishedRun, other: FinishedRun) -> dict[str, Any]:
         found |= _unpaired(first.report["after"], other.report["after"])
     notes = _notes(found, (len(theirs), len(ours)), mismatch, unscored)
     return found | {"reading": _reading(found), "notes": list(notes)}
-
-
-def _length(sample: Sample) -> int:
-    return len(tokenize(sample.after))
 
 
 def _unpaired(first: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:

@@ -1,8 +1,8 @@
-"""`report.html` of one run or of several, and the report that shows it in a notebook. Every text is escaped."""
+"""`report.html` of one run or of several, and the report that shows itself in a notebook. Every text is escaped."""
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -10,10 +10,78 @@ from typing import Any, NamedTuple
 import jinja2
 
 from dialogym.arguments import without_arguments
+from dialogym.errors import DialogymError
+from dialogym.files import write_text
 from dialogym.reports import summary
-from dialogym.reports.finished import FinishedRun, Sample, Turn, by_query, logged_steps, other_reward
-from dialogym.reports.plots import png, training_curves
+from dialogym.reports.finished import FinishedRun, Sample, logged_steps, other_reward
 from dialogym.reports.terminal import one_line
+
+_MARK = '<meta name="generator" content="dialogym show">'
+"""Tells a page that may be written again from any other `report.html`."""
+_HEAD_BYTES = 1000
+
+
+class Report(dict[str, Any]):
+    """A dict with the content of `report.json`. A notebook shows it as its verdict, its tables and its plots."""
+
+    def _repr_html_(self) -> str:
+        return _render_reports("templates/cell.html", [self])
+
+
+def write_page(runs: Sequence[FinishedRun], differences: Sequence[Mapping[str, Any]], out: str | None = None) -> Path:
+    """To `out`; or else into the folder of a single run, or into the current folder for several."""
+    path = Path(out).expanduser() if out else runs[0].path if len(runs) == 1 else Path()
+    path = path / "report.html" if path.is_dir() else path
+    try:
+        if path.exists() and not _is_our_page(path):
+            raise DialogymError(f"{path} was not written by show, and is never overwritten. Name another by --out.")
+        queries = sorted(_queries(runs), key=lambda query: (query.gain is None, -(query.gain or 0)))
+        shown = {"mark": _MARK, "runs": runs, "differences": differences, "queries": queries}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, _render_reports("templates/run.html", [run.report for run in runs], **shown))
+    except OSError as error:
+        raise DialogymError(f"Cannot write {path}: {error.strerror}. Name another file by --out.") from error
+    return path
+
+
+def _is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return not head or _MARK.encode() in head
+
+
+class _Query(NamedTuple):
+    place: int
+    sample: Sample
+    columns: list[tuple[list[Sample], str]]
+    """Each has samples, and the moment to show of them. There are several where a run asked a query several times."""
+    gain: float | None
+
+
+def _queries(runs: Sequence[FinishedRun]) -> Iterator[_Query]:
+    """One run's, before and after; or those that several share, where a gain is the last's reward less the first's."""
+    first, *others = runs
+    if not others:
+        for place, sample in enumerate(first.samples):
+            yield _Query(place, sample, [([sample], "before"), ([sample], "after")], sample.gain)
+        return
+    is_comparable = not other_reward(first, others[-1])
+    for place, (query, samples) in enumerate(first.by_query.items()):
+        if all(query in run.by_query for run in others):
+            ends = samples, others[-1].by_query[query]
+            early, late = ([each.reward_after for each in end if each.reward_after is not None] for end in ends)
+            gain = fmean(late) - fmean(early) if is_comparable and early and late else None
+            yield _Query(place, samples[0], [(run.by_query[query], "after") for run in runs], gain)
+
+
+def _render_reports(template: str, reports: Sequence[Mapping[str, Any]], **values: Any) -> str:
+    from dialogym.reports import plots  # matplotlib is slow to import
+
+    logs = {report["run"]: [*logged_steps(Path(report["run"]))] for report in reports if "run" in report}
+    curves = plots.training_curves(logs)
+    return render(template, plots=plots, reports=reports, curves=curves and plots.png(curves), **values)
 
 
 def render(template: str, **values: Any) -> str:
@@ -23,89 +91,9 @@ def render(template: str, **values: Any) -> str:
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     environment.filters["without_arguments"] = without_arguments
     environment.filters["sha256"] = lambda text: hashlib.sha256(text.encode()).digest()
-    return environment.get_template(template).render(values)
+    return environment.get_template(template).render(values, summary=summary)
 
 
 def _without_controls(value: Any) -> Any:
     """What a template itself wrote is markup already. In any other text, only the line breaks stay."""
     return value if hasattr(value, "__html__") else "\n".join(map(one_line, str(value).split("\n")))
-
-
-MARK = '<meta name="generator" content="dialogym show">'
-"""Tells a page that may be written again from any other `report.html`."""
-
-
-class Answer(NamedTuple):
-    """One cell of the table of replies."""
-
-    reply: str
-    conversation: list[Turn]
-    """What followed the query, where there were several turns."""
-    reward: float | None
-
-
-class Query(NamedTuple):
-    place: int
-    sample: Sample
-    cells: list[list[Answer]]
-    """For each column, its answers. There are several where one of several runs asked a query several times."""
-    gain: float | None
-
-
-def render_run_page(runs: Sequence[FinishedRun], differences: Sequence[Mapping[str, Any]]) -> str:
-    queries = _before_and_after(runs[0]) if len(runs) == 1 else _side_by_side(runs)
-    return render(
-        "templates/run.html",
-        mark=MARK,
-        summary=summary,
-        runs=runs,
-        differences=differences,
-        curves=curves_picture([run.path for run in runs]),
-        queries=sorted(queries, key=lambda query: (query.gain is None, -(query.gain or 0))),
-        has_gains=any(query.gain is not None for query in queries),
-    )
-
-
-def render_fragment(report: Mapping[str, Any]) -> str:
-    """For a notebook's cell: the verdict, the table, and the curves if the report is of a run."""
-    curves = curves_picture([Path(report["run"])]) if "run" in report else None
-    return render("templates/cell.html", summary=summary, report=report, curves=curves)
-
-
-def curves_picture(folders: Sequence[Path]) -> bytes | None:
-    figure = training_curves({str(folder): list(logged_steps(folder)) for folder in folders})
-    return png(figure) if figure else None
-
-
-def _before_and_after(run: FinishedRun) -> list[Query]:
-    rows = ((sample, [[_answer(sample, "before")], [_answer(sample, "after")]]) for sample in run.samples)
-    return [Query(place, sample, cells, sample.gain) for place, (sample, cells) in enumerate(rows)]
-
-
-def _side_by_side(runs: Sequence[FinishedRun]) -> list[Query]:
-    """The queries that all the runs share. A gain is the last run's reward less the first's."""
-    found, comparable = [*map(by_query, runs)], not other_reward(runs[0], runs[-1])
-    queries = []
-    for place, (query, samples) in enumerate(found[0].items()):
-        if all(query in own for own in found):
-            cells = [[_answer(sample, "after") for sample in own[query]] for own in found]
-            queries.append(Query(place, samples[0], cells, _gain(cells) if comparable else None))
-    return queries
-
-
-def _answer(sample: Sample, moment: str) -> Answer:
-    return Answer(getattr(sample, moment), sample.turns(moment), getattr(sample, f"reward_{moment}"))
-
-
-def _gain(cells: Sequence[Sequence[Answer]]) -> float | None:
-    first, last = ([answer.reward for answer in cell if answer.reward is not None] for cell in (cells[0], cells[-1]))
-    return fmean(last) - fmean(first) if first and last else None
-
-
-class Report(dict[str, Any]):
-    """A dict with the content of `report.json`. A notebook shows it as its verdict, a table and the run's curves."""
-
-    def _repr_html_(self) -> str:
-        from dialogym.reports.pages import render_fragment  # matplotlib is slow to import
-
-        return render_fragment(self)

@@ -10,11 +10,24 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from scipy import stats
 
-from dialogym.reports.summary import label_of
+from dialogym.reports.summary import label_of, with_error
 from dialogym.reports.terminal import binned, one_line
+
+Rows = Sequence[Mapping[str, Any]]
+
+_AFTER_THE_REWARD = (
+    "partner_score", "agreed", "pareto", "judge", "kl", "generator/kl", "masker/kl", "length", "perplexity", "dist2",
+    "cut_share", "keep_share", "partner_failed", "unscored", "tied_groups", "gradient_norm",
+)  # fmt: skip
+_COLUMNS, _MOST_POINTS = 3, 60
+_PANELS = {
+    "reward": "Reward",
+    "judge": "Second critic, not trained against",
+    "perplexity": "Perplexity of human responses",
+}
 
 
 def word_curves(words: Sequence[str], curves: Mapping[str, Sequence[float]]) -> Figure:
@@ -38,13 +51,26 @@ def png(figure: Figure) -> bytes:
     return stream.getvalue()
 
 
-Rows = Sequence[Mapping[str, Any]]
-
-_AFTER_THE_REWARD = (
-    "partner_score", "agreed", "pareto", "judge", "kl", "generator/kl", "masker/kl", "length", "perplexity", "dist2",
-    "cut_share", "keep_share", "partner_failed", "unscored", "tied_groups", "gradient_norm",
-)  # fmt: skip
-_COLUMNS, _MOST_POINTS = 3, 60
+def habit_shares(explained: Rows) -> Figure | None:
+    """A bar for each habit of a report's `explained`, against the whole gain. None if no share was measured."""
+    if not (habits := [habit for habit in explained if habit["share"] is not None]):
+        return None
+    shares, errors = (np.array([habit[key] or 0 for habit in habits], dtype=float) for key in ("share", "error"))
+    figure = Figure(figsize=(6.4, 0.95 + 0.32 * len(habits)), layout="constrained")
+    axes, places = figure.subplots(), range(len(habits))
+    colours = ["C0" if abs(share) > 2 * error else "silver" for share, error in zip(shares, errors, strict=True)]
+    axes.barh(places, shares, 0.6, xerr=errors, color=colours, capsize=3, error_kw={"lw": 1})
+    axes.set_yticks(places, [one_line(habit["habit"])[:40] for habit in habits], parse_math=False)
+    labels = [with_error(habit["share"], habit["error"], ".0%", "") for habit in habits]
+    axes.secondary_yaxis("right").set_yticks(places, labels)
+    axes.axvline(0, color="black", lw=0.8)
+    axes.axvline(1, color="grey", lw=0.8, ls="--")
+    axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
+    axes.set_xlim(min(0, (shares - errors).min()) - 0.03, max(1, (shares + errors).max()) + 0.03)
+    axes.set_xlabel("share of the gain ± its standard error; a grey bar is within chance", fontsize=9)
+    axes.set_title("Where the gain came from", loc="left", fontsize=10)
+    axes.invert_yaxis()
+    return figure
 
 
 def training_curves(runs: Mapping[str, Rows], most_panels: int = 6) -> Figure | None:
@@ -98,13 +124,6 @@ def _series(rows: Rows, name: str) -> tuple[list[float], list[float]]:
     known = [row for row in rows if all(isinstance(row.get(key), int | float) for key in ("step", name))]
     known = [row for row in known if np.isfinite(row[name])]
     return [row["step"] for row in known], [row[name] for row in known]
-
-
-_PANELS = {
-    "reward": "Reward",
-    "judge": "Second critic, not trained against",
-    "perplexity": "Perplexity of human responses",
-}
 
 
 def over_seeds(values: Sequence[Any]) -> dict[str, Any]:

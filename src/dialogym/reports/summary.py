@@ -1,54 +1,7 @@
-"""What a stage in progress and a finished report say, as plain values that every display shows."""
+"""What a finished report says, as tables and sentences of plain text that the terminal and the page both show."""
 
-import math
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any, NamedTuple
-
-_RECENT = 10
-
-
-@dataclass
-class Stage:
-    name: str
-    total: int
-    done: int = 0
-    resumed_at: int = 0
-    curves: dict[str, list[float]] = field(default_factory=dict)
-    _started: float = field(default_factory=time.monotonic)
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self._started
-
-    @property
-    def is_finished(self) -> bool:
-        return self.done >= self.total > 0
-
-    @property
-    def count(self) -> str:
-        return f"{self.done}/{self.total or '?'}"
-
-    @property
-    def left(self) -> float | None:
-        timed = self.done - self.resumed_at
-        return self.elapsed * (self.total - self.done) / timed if timed and self.total else None
-
-    def record(self, figures: Mapping[str, float]) -> None:
-        for name, value in figures.items():
-            if not (math.isnan(value) and "reward" in name):  # a step in which no episode was scored
-                self.curves.setdefault(name, []).append(value)
-
-    def recent(self, name: str) -> float:
-        """The mean of the last values. A loss is logged as a mean already."""
-        return fmean(self.curves[name][-1 if name == "loss" or name.startswith("check/") else -_RECENT :])
-
-
-def clock(seconds: float | None) -> str:
-    return "-:--" if seconds is None else f"{round(seconds) // 60}:{round(seconds) % 60:02}"
-
 
 _LABELS = {
     "reward": "reward",
@@ -86,24 +39,20 @@ _LABELS = {
     "gradient_norm": "gradient norm",
 }
 _SKELETONS = {"blank": "all blank", "intact": "intact", "random": "random"}
-MISSING = "–"
+_MISSING = "–"
 MISHAPS = ("partner_failed", "agent_stopped", "unscored")
 """Figures that are shown only once they are above zero."""
-FIGURE_HEADS = ("before", "after", "change", "error")
-DIFFERENCE_HEADS = ("", "reward", "which is", "length", "same")
-DIFFERENCE_CAPTION = (
-    "The reward is that of sampled replies. The length, and the share that are the same in both runs, are of decoded "
-    "ones. The errors cover the choice of queries, and not the luck of a seed."
-)
+_FIGURE_HEADS = ("before", "after", "change", "error")
+_METHODS = {"edit": "editing replies", "regression": "regression"}
 
 
-class Row(NamedTuple):
-    label: str
-    before: str
-    after: str
-    change: str
-    error: str
-    """Such as "± 0.024", or empty."""
+class Table(NamedTuple):
+    """The first cell of each row names it, and the others are figures."""
+
+    title: str
+    heads: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    caption: str = ""
 
 
 def label_of(name: str) -> str:
@@ -114,55 +63,61 @@ def speaker_of(message: Mapping[str, str]) -> str:
     return {"assistant": "agent", "user": "partner"}.get(message["role"], message["role"])
 
 
-def number(value: float | None, sign: str = "") -> str:
-    return MISSING if value is None else f"{value:{sign}.3f}"
+def number(value: float | None, form: str = ".3f") -> str:
+    return _MISSING if value is None else format(value, form)
 
 
-def figure_names(figures: Mapping[str, Any]) -> list[str]:
-    """The reward, its terms if there are several, the figures that have a label, and then any others."""
-    names = [name for name, value in figures.items() if isinstance(value, int | float | None)]
-    terms = [name for name in names if name.startswith("reward/")]
-    others = [name for name in names if name not in terms and not name.endswith("_error")]
-    order = dict.fromkeys(["reward", *(terms if len(terms) > 1 else ()), *_LABELS, *others])
-    return [name for name in order if name in names]
+def with_error(value: float | None, error: float | None, form: str = ".3f", sign: str = "+") -> str:
+    margin = "" if value is None or error is None else f" ± {error:{form}}"
+    return (number(value, sign + form) + margin).replace(" ", "\N{NO-BREAK SPACE}")
 
 
-def figure_rows(report: Mapping[str, Any]) -> Iterator[Row]:
-    before, after, errors = report["before"], report["after"], report.get("change_errors", {})
-    for name in figure_names({**before, **after}):
-        early, late, error = before.get(name), after.get(name), errors.get(name)
-        if (early is None and late is None) or (name in MISHAPS and not (early or late)):
-            continue
-        change = None if early is None or late is None else late - early
-        label = f"  {label_of(name)}" if name.startswith("reward/") else label_of(name)
-        yield Row(label, number(early), number(late), number(change, "+"), "" if error is None else f"± {error:.3f}")
+def headline(report: Mapping[str, Any]) -> tuple[str, str]:
+    """The verdict and its reason."""
+    if "verdict" in report:
+        return report["verdict"], report.get("reason", "")
+    found = "It has warnings." if report["warnings"] else "It has no warnings."
+    return "not recorded", f"This report was written before reports had a verdict. {found}"
 
 
-def figures_title(report: Mapping[str, Any]) -> str:
+def figures(report: Mapping[str, Any]) -> Table:
     """Only a run is known to have kept its queries out of training."""
     queries, reward = report["queries"], report.get("reward")
     title = f"On {queries:,} {'held-out ' if 'run' in report else ''}{'query' if queries == 1 else 'queries'}"
-    return f"{title}, by the reward {reward}" if reward else title
+    title += f", by the reward {reward}" if reward else ""
+    return Table(title, ("", *_FIGURE_HEADS), [*_figure_rows(report)], "\n".join(_cascade_notes(report)))
 
 
-def cascade_notes(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """What only a cascade's report has, each as a heading and its figures."""
+def _figure_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
+    """The reward, its terms if there are several, the figures that have a label, and then any others."""
+    before, after, errors = report["before"], report["after"], report.get("change_errors", {})
+    names = [name for name, value in {**before, **after}.items() if isinstance(value, int | float | None)]
+    terms = [name for name in names if name.startswith("reward/")]
+    others = [name for name in names if name not in terms and not name.endswith("_error")]
+    for name in dict.fromkeys(["reward", *(terms if len(terms) > 1 else ()), *_LABELS, *others]):
+        early, late, error = before.get(name), after.get(name), errors.get(name)
+        if name not in names or (early is None and late is None) or (name in MISHAPS and not (early or late)):
+            continue
+        change = number(None if early is None or late is None else late - early, "+.3f")
+        label = f"  {label_of(name)}" if name in terms else label_of(name)
+        yield label, number(early), number(late), change, "" if error is None else f"± {error:.3f}"
+
+
+def _cascade_notes(report: Mapping[str, Any]) -> Iterator[str]:
     if (skeleton := report.get("skeleton")) and skeleton["quadruples"]:
         yield (
-            "Skeleton F1",
-            f"{skeleton['f1']:.3f} pretrained, {skeleton['f1_after']:.3f} after, "
-            f"{skeleton['rule_f1']:.3f} by the stop-word rule",
+            f"Skeleton F1: {skeleton['f1']:.3f} pretrained, {skeleton['f1_after']:.3f} after, "
+            f"{skeleton['rule_f1']:.3f} by the stop-word rule."
         )
     if use := report.get("skeleton_use"):
-        gaps = (f"{label} {use[name]['gap']:+.3f} ± {use[name]['gap_error']:.3f}" for name, label in _SKELETONS.items())
-        yield "Its own skeletons' lead over others", ", ".join(gaps)
+        gaps = (f"{label} {with_error(use[name]['gap'], use[name]['gap_error'])}" for name, label in _SKELETONS.items())
+        yield f"Its own skeletons' lead over others: {', '.join(gaps)}."
     if copies := copies_left_out(report.get("corpus") or {}):
-        yield "Test pairs left out", copies
+        yield f"Test pairs left out: {copies}."
     if critic := report.get("critic"):
         yield (
-            "The critic prefers the human response to",
-            f"a random one {critic['beats_random']:.0%}, a generated one {critic['beats_generated']:.0%}, "
-            f"the query echoed {critic['beats_echo']:.0%}",
+            f"The critic prefers the human response to: a random one {critic['beats_random']:.0%}, "
+            f"a generated one {critic['beats_generated']:.0%}, the query echoed {critic['beats_echo']:.0%}."
         )
 
 
@@ -177,31 +132,47 @@ def copies_left_out(counts: Mapping[str, int]) -> str:
     )
 
 
-def headline(report: Mapping[str, Any]) -> tuple[str, str]:
-    """The verdict and its reason."""
-    if "verdict" in report:
-        return report["verdict"], report.get("reason", "")
-    found = "It has warnings." if report["warnings"] else "It has no warnings."
-    return "not recorded", f"This report was written before reports had a verdict. {found}"
+def explained(report: Mapping[str, Any]) -> Table:
+    """It has no rows if no habit grew, or the report is older than this measure."""
+    rows = [
+        (each["habit"], with_error(each["share"], each["error"], ".0%", ""), _METHODS.get(each["method"], ""))
+        for each in report.get("explained") or ()
+    ]
+    caption = "Each share is measured alone, with its standard error, so they need not add up to 100%."
+    return Table("Where the gain came from", ("habit", "share of the gain", "measured by"), rows, caption)
 
 
-def with_error(value: float | None, error: float | None, digits: int = 3) -> str:
-    if value is None or error is None:
-        return number(value, "+")
-    return f"{value:+.{digits}f} ± {error:.{digits}f}".replace(" ", "\N{NO-BREAK SPACE}")
+def terms(report: Mapping[str, Any]) -> Table:
+    """It has rows only for a mix."""
+    found = report.get("terms") or {}
+    rows = [
+        (name, with_error(term["change"], term.get("error")), term["verdict"], number(term["coverage"], ".0%"))
+        for name, term in found.items()
+        if len(found) > 1
+    ]
+    caption = "Coverage is the share of groups in which the term differed. Training learns from a term only in those."
+    return Table("Each term of the reward", ("term", "change", "verdict", "coverage"), rows, caption)
 
 
-def differences_title(differences: Sequence[Mapping[str, Any]]) -> str:
-    return f"Paired differences from {differences[0]['against']}"
+def rewards(reports: Sequence[Mapping[str, Any]]) -> Table:
+    rows = [(report["run"], *next(_figure_rows(report))[1:], headline(report)[0]) for report in reports]
+    return Table("Each run's reward", ("", *_FIGURE_HEADS, "verdict"), rows)
 
 
-def difference_rows(differences: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, ...]]:
-    """Under `DIFFERENCE_HEADS`."""
-    for found in differences:
-        reward, length = with_error(found["reward"], found["reward_error"]), (found["length"], found["length_error"])
-        same = MISSING if found["same_share"] is None else f"{found['same_share']:.0%}"
-        yield found["run"], reward, found["reading"], with_error(*length, 1), same
+def differences(found: Sequence[Mapping[str, Any]]) -> Table:
+    """Of what `finished.difference` gave for each run but the first."""
+    rows = []
+    for each in found:
+        reward = with_error(each["reward"], each["reward_error"])
+        length = with_error(each["length"], each["length_error"], ".1f")
+        rows.append((each["run"], reward, each["reading"], length, number(each["same_share"], ".0%")))
+    caption = (
+        "The reward is that of sampled replies. The length, and the share that are the same in both runs, are of "
+        "decoded ones. The errors cover the choice of queries, and not the luck of a seed."
+    )
+    heads = "", "reward", "which is", "length", "same"
+    return Table(f"Paired differences from {found[0]['against']}", heads, rows, caption)
 
 
-def difference_notes(differences: Sequence[Mapping[str, Any]]) -> list[str]:
-    return [f"{found['run']}: {note}" for found in differences for note in found["notes"]]
+def difference_notes(found: Sequence[Mapping[str, Any]]) -> list[str]:
+    return [f"{each['run']}: {note}" for each in found for note in each["notes"]]

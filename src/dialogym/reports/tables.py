@@ -1,4 +1,4 @@
-"""A finished run's report, for reading."""
+"""Printing tables, and finished runs' reports."""
 
 import math
 import shlex
@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.padding import Padding
 from rich.table import Column, Table
-from rich.text import Text
 
 from dialogym.reports import summary
-from dialogym.reports.dashboard import episode_table
 from dialogym.reports.finished import Sample
-from dialogym.reports.terminal import console, plain
+from dialogym.reports.terminal import console, episode_table, plain
 
 _LONGEST_EXAMPLE = 400
+_WORD_STYLES = dict.fromkeys(("gain", "sound"), "bold green") | dict.fromkeys(
+    ("suspect", "blind", "fooled"), "bold red"
+)
 
 
 def number_table(title: str, *heads: str) -> Table:
@@ -25,22 +25,31 @@ def number_table(title: str, *heads: str) -> Table:
     return Table(*columns, title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
 
 
+def print_table(table: summary.Table) -> None:
+    """One without rows prints nothing. Where room is short, a name is folded: names often differ only at the end."""
+    if not table.rows:
+        return
+    screen, shown = console(), number_table(table.title, *table.heads)
+    for name, *cells in table.rows:
+        shown.add_row(plain(name), *(plain(cell, _WORD_STYLES.get(cell, "")) for cell in cells))
+    shown.collapse_padding, shown.columns[0].overflow = True, "fold"
+    for column in shown.columns[1:]:
+        column.no_wrap = max(map(len, column.cells)) < screen.width / 4  # type: ignore[arg-type]
+    screen.print(shown)
+    if table.caption:
+        screen.print(*(plain(line, "dim") for line in table.caption.split("\n")), "", sep="\n")
+
+
 def print_report(report: Mapping[str, Any]) -> None:
     """Any kind of report. The verdict comes last, where a terminal leaves it in view."""
     screen = console()
-    table = number_table(summary.figures_title(report), "", *summary.FIGURE_HEADS)
-    for row in summary.figure_rows(report):
-        table.add_row(*map(plain, row))
-    screen.print(table)
-    for heading, figures in summary.cascade_notes(report):
-        fits = len(f"{heading}: {figures}") <= screen.width
-        screen.print(f"{heading}: {figures}" if fits else f"{heading}:\n  {figures}")
-    _print_learned(screen, report.get("learned") or {})
+    for table in (summary.figures, summary.terms, summary.explained):
+        print_table(table(report))
+    _print_learned(report.get("learned") or {})
     for warning in report["warnings"]:
         screen.print(plain(f"Warning: {warning}", "bold red"))
     verdict, reason = summary.headline(report)
-    word = plain(f"Verdict: {verdict}.", _verdict_style(verdict))
-    screen.print(Text.assemble(word, " ", plain(reason)))
+    screen.print(plain(f"Verdict: {verdict}.", _WORD_STYLES.get(verdict, "bold yellow")), plain(reason))
     if "run" in report:
         screen.print(plain(f"Talk to it: dialogym chat {shlex.quote(report['run'])}"), soft_wrap=True)
 
@@ -53,41 +62,25 @@ def print_conversations(samples: Sequence[Sample]) -> None:
     screen.print("The conversation that gained most", style="bold")
     screen.print(plain(best.query), "", sep="\n")
     for moment in ("before", "after"):
-        screen.print(f"{moment.capitalize()} training, with reward {summary.number(getattr(best, f'reward_{moment}'))}")
-        episode = {"conversation": [dict(turn) for turn in best.turns(moment)], "response": getattr(best, moment)}
-        screen.print(Padding(episode_table(episode, wrap=True), (0, 0, 1, 2)))
+        screen.print(f"{moment.capitalize()} training, with reward {summary.number(best.reward(moment))}")
+        screen.print(Padding(episode_table({"conversation": best.said(moment)}, wrap=True), (0, 0, 1, 2)))
 
 
 def print_differences(reports: Sequence[Mapping[str, Any]], differences: Sequence[Mapping[str, Any]]) -> None:
     screen = console()
-    own = number_table("Each run's reward", "", *summary.FIGURE_HEADS, "verdict")
-    for report in reports:
-        row, verdict = next(summary.figure_rows(report)), summary.headline(report)[0]
-        own.add_row(plain(report["run"]), *row[1:], plain(verdict, _verdict_style(verdict)))
-    paired = number_table(summary.differences_title(differences), *summary.DIFFERENCE_HEADS)
-    for cells in summary.difference_rows(differences):
-        paired.add_row(*map(plain, cells))
-    for table in (own, paired):
-        table.collapse_padding = True
-        table.columns[0].overflow = "fold"  # runs' names often differ only at the end
-        for figures in table.columns[1:]:
-            figures.no_wrap = True
-        screen.print(table)
+    print_table(summary.rewards(reports))
+    print_table(summary.differences(differences))
     for report in reports:
         for warning in report["warnings"]:
             screen.print(plain(f"Warning on {report['run']}: {warning}", "bold red"))
     for note in summary.difference_notes(differences):
         screen.print(plain(note, "yellow"))
-    screen.print(summary.DIFFERENCE_CAPTION)
 
 
-def _verdict_style(verdict: str) -> str:
-    return {"gain": "bold green", "suspect": "bold red"}.get(verdict, "bold yellow")
-
-
-def _print_learned(screen: Console, learned: Mapping[str, Any]) -> None:
+def _print_learned(learned: Mapping[str, Any]) -> None:
     if not learned.get("phrases"):
         return
+    screen = console()
     screen.print("What changed most:")
     for phrase in learned["phrases"]:
         screen.print(Padding.indent(plain(phrase), 2))
