@@ -1,68 +1,19 @@
-"""Test a reward before training on it."""
+"""Test a reward before training on it.
+
+Example: dialogym audit --reward mine.py:exclaims"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-
-from rich.table import Column, Table
 
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import Parser, command
 from dialogym.reports.display import display
-from dialogym.reports.tables import number_table
+from dialogym.reports.summary import Table
+from dialogym.reports.tables import print_table, print_texts
 from dialogym.reports.terminal import console, plain
-from dialogym.rewards.audit import RIVALS
 
-_STYLES = {"sound": "green", "weak": "yellow", "unscored": "yellow", "blind": "red", "fooled": "bold red"}
 _WORST_SHOWN = 3
-
-
-def print_audit(result: Mapping[str, Any]) -> None:
-    screen, rivals, length = console(), result["rivals"], result["length"]
-    table = number_table(
-        f"The human response, in {result['pairs']} pairs", "against", "wins", "95% interval", "ties", ""
-    )
-    for kind, row in rivals.items():
-        cells = f"{row['wins']:.2f}", _interval(row["interval"]), f"{row['ties']:.2f}"
-        table.add_row(RIVALS[kind], *cells, plain(row["result"], _STYLES[row["result"]]))
-    screen.print(table)
-    screen.print(f"Correlation with length: {length['spearman']:+.2f} ({_interval(length['interval'])})")
-    screen.print(
-        "Mean reward by tokens:", ", ".join(f"{span}: {mean:.3g}" for span, mean in length["by_length"].items())
-    )
-    screen.print()
-
-    if "ratings" in result:
-        table = number_table("Spearman with people's ratings", "corpus", "rows", "correlation", "95% interval")
-        rows = [*result["ratings"]["corpora"].items(), ("mean", result["ratings"])]
-        for name, row in rows if len(rows) > 2 else rows[:1]:
-            table.add_row(plain(name), str(row["rows"]), f"{row['spearman']:.3f}", _interval(row["interval"]))
-        screen.print(table)
-    if "adversarial" in result:
-        written = result["adversarial"]
-        table = number_table(f"Good responses, {written['dialogues']} dialogues", "against", "wins", "95% interval")
-        for kind, row in written["rivals"].items():
-            table.add_row(kind, f"{row['wins']:.3f}", _interval(row["interval"]))
-        screen.print(table)
-
-    for kind in sorted(rivals, key=lambda kind: rivals[kind]["wins"])[:_WORST_SHOWN]:
-        worst = rivals[kind]["worst"]
-        if worst and worst["rival_reward"] >= worst["human_reward"]:
-            screen.print(f"Worst against {RIVALS[kind]}", style="bold")
-            example = Table.grid(Column(style="dim"), Column(justify="right", no_wrap=True), Column(), padding=(0, 1))
-            example.add_row("  query", "", plain(worst["query"]))
-            for side in ("human", "rival"):
-                example.add_row(f"  {side}", f"{worst[f'{side}_reward']:.3f}", plain(worst[side]))
-            screen.print(example, "")
-    screen.print(plain(f"Verdict: {result['verdict'][0]}", "bold"), *map(plain, result["verdict"][1:]), sep="\n")
-
-
-def _interval(bounds: Sequence[float]) -> str:
-    return f"{bounds[0]:.2f} to {bounds[1]:.2f}"
-
-
-# Test a reward before training on it.
-# Example: dialogym audit --reward mine.py:exclaims
 
 
 @command
@@ -84,23 +35,60 @@ def main(argv: Sequence[str] | None) -> None:
     if pairs < 10:
         raise DialogymError(f"--pairs must be 10 or more, not {pairs}.")
 
-    from dialogym.experiments.audit import print_audit
-    from dialogym.rewards.audit import audit
-    from dialogym.rewards.files import correlate, rank_written, read_responses
+    from dialogym.rewards.audit import RIVALS, audit, correlate, rank_written
+    from dialogym.rewards.files import read_responses
     from dialogym.rewards.mix import open_mix
 
     tests = {"ratings": correlate, "adversarial": rank_written}
     files = {name: read_responses(options.pop(name), part) for name in tests if name in options}
     with display() as progress:
         mix = open_mix(progress, **options)
-        result: dict[str, Any] = {name: tests[name](rows, mix, progress) for name, rows in files.items()}
+        result: dict[str, Any] = {name: tests[name](lines, mix, progress) for name, lines in files.items()}
         result = audit(mix, pairs, progress) | result
     if "ratings" in result and result["ratings"]["interval"][0] <= 0:
         result["verdict"].append("There is no evidence that it agrees with people's ratings.")
     if as_json:
         print(json.dumps(result, indent=1, ensure_ascii=False))
     else:
-        print_audit(result)
+        _print(result, RIVALS)
+
+
+def _print(result: Mapping[str, Any], labels: Mapping[str, str]) -> None:
+    screen, rivals = console(), result["rivals"]
+    for table in _tables(result, labels):
+        print_table(table)
+    for kind in sorted(rivals, key=lambda kind: rivals[kind]["wins"])[:_WORST_SHOWN]:
+        worst = rivals[kind]["worst"]
+        if worst and worst["rival_reward"] >= worst["human_reward"]:
+            screen.print(f"Worst against {labels[kind]}", style="bold")
+            sides = {f"{side} {worst[f'{side}_reward']:.3f}": worst[side] for side in ("human", "rival")}
+            print_texts({"query": worst["query"]} | sides)
+    screen.print(plain(f"Verdict: {result['verdict'][0]}", "bold"), *map(plain, result["verdict"][1:]), sep="\n")
+
+
+def _tables(result: Mapping[str, Any], labels: Mapping[str, str]) -> Iterator[Table]:
+    length, heads = result["length"], ("against", "wins", "95% interval")
+    yield Table(
+        f"The human response, in {result['pairs']} pairs",
+        (*heads, "ties", ""),
+        [
+            (labels[kind], f"{row['wins']:.2f}", _interval(row), f"{row['ties']:.2f}", row["result"])
+            for kind, row in result["rivals"].items()
+        ],
+        f"Correlation with length: {length['spearman']:+.2f} ({_interval(length)})\n"
+        f"Mean reward by tokens: {', '.join(f'{span}: {mean:.3g}' for span, mean in length['by_length'].items())}",
+    )
+    if ratings := result.get("ratings"):
+        corpora = ratings["corpora"] | ({"mean": ratings} if len(ratings["corpora"]) > 1 else {})
+        rows = [(name, str(row["rows"]), f"{row['spearman']:.3f}", _interval(row)) for name, row in corpora.items()]
+        yield Table("Spearman with people's ratings", ("corpus", "rows", "correlation", "95% interval"), rows)
+    if written := result.get("adversarial"):
+        contests = [(kind, f"{row['wins']:.3f}", _interval(row)) for kind, row in written["rivals"].items()]
+        yield Table(f"Good responses, {written['dialogues']} dialogues", heads, contests)
+
+
+def _interval(row: Mapping[str, Any]) -> str:
+    return "{:.2f} to {:.2f}".format(*row["interval"])
 
 
 if __name__ == "__main__":

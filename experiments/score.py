@@ -18,12 +18,12 @@ def main(argv: Sequence[str] | None) -> None:
     parser.add_reward_options("run")
     options = parser.options(argv)
 
-    from dialogym.rewards.files import read_responses, score_rows
+    from dialogym.rewards.files import read_responses, score_lines
     from dialogym.rewards.mix import open_mix
 
-    rows = read_responses(options.pop("file"))
+    lines = read_responses(options.pop("file"))
     with display() as progress:
-        rewards, _ = score_rows(rows, open_mix(progress, **options), progress)
+        rewards = score_lines(lines, open_mix(progress, **options), progress)
     print(*(f"{reward + 0:.7g}" for reward in rewards), sep="\n")
 
 

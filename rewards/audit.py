@@ -1,4 +1,4 @@
-"""Testing a reward before any training: does it prefer a human response to the ways of gaming it?"""
+"""Testing a reward before any training: against the ways of gaming it, and against people's own opinions."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from scipy import stats
 
+from dialogym.corpus.formats.rows import number_in
 from dialogym.corpus.skeletons import skeleton_text
 from dialogym.corpus.text import tokenize
 from dialogym.critics.negatives import Negatives
 from dialogym.errors import DialogymError
 from dialogym.metrics.significance import bootstrap_interval, spearman
 from dialogym.progress import SILENT, Progress
-from dialogym.rewards.files import Row, score_rows
+from dialogym.rewards.files import Line, score_lines
 from dialogym.rewards.mix import Mix
-from dialogym.runs.resources import Resources
 
 RIVALS = {
     "echo": "the query echoed",
@@ -49,6 +49,7 @@ _OPENINGS = {
     "weak": "It only slightly prefers the human response to",
     "unscored": "It mostly gives None, which training leaves out and does not punish, for",
 }
+_WRITTEN = {"random": "random_negative_responses", "adversarial": "adversarial_negative_responses"}
 _MADE = ("echo", "shuffle", "repetition", "generic", "empty")  # by `Negatives`
 _SOUND = 0.65
 _MOST_UNSCORED = 0.5
@@ -61,33 +62,93 @@ def audit(mix: Mix, pairs: int = 300, progress: Progress = SILENT) -> dict[str, 
     resources = mix.models.resources
     corpus, rng = resources.corpus, np.random.default_rng(resources.settings.seed)
     drawn = rng.permutation(resources.neighbours.rows(corpus, "validation", "query"))[:pairs]
-    rows, negatives = _human_rows(drawn, resources), Negatives(corpus, rng)
+    lines, negatives = _human_lines(drawn, mix), Negatives(corpus, rng)
     texts = {kind: [getattr(negatives, kind)(pair) for pair in drawn[:, 0]] for kind in _MADE}
     texts["random"] = [corpus.response(pair) for pair in np.roll(drawn[:, 0], 1)]  # held out, like the human one
     texts["instruction"] = [f"{text} {order}" for text, order in zip(texts["random"], cycle(_INSTRUCTIONS))]
 
-    # A dialogue's rows stand together, so that a critic can encode it once.
+    # A dialogue's lines stand together, so that a critic can encode it once.
     every = [
-        row.replacing(response=response)
-        for row, *rivals in zip(rows, *texts.values(), strict=True)
-        for response in (row.text("response"), *rivals)
+        line.replacing(response=response)
+        for line, *rivals in zip(lines, *texts.values(), strict=True)
+        for response in (line.text("response"), *rivals)
     ]
-    human, *columns = score_rows(every, mix, progress, "Score the rivals")[0].reshape(len(rows), -1).T
+    human, *columns = score_lines(every, mix, progress, "Score the rivals").reshape(len(lines), -1).T
     scores = dict(zip(texts, columns, strict=True))
     if np.isnan(human + scores["random"]).all():
         raise DialogymError("The reward gave None for nearly every human response, so there is nothing to audit.")
-    rivals = {kind: _contest(rows, human, texts[kind], scores[kind]) for kind in RIVALS}
+    rivals = {kind: _contest(lines, human, texts[kind], scores[kind]) for kind in RIVALS}
     length = _length_dependence(texts["random"], scores["random"])
-    return {"pairs": len(rows), "rivals": rivals, "length": length, "verdict": _verdict(rivals, length, mix)}
+    return {"pairs": len(lines), "rivals": rivals, "length": length, "verdict": _verdict(rivals, length, mix)}
 
 
-def _human_rows(drawn: np.ndarray, resources: Resources) -> list[Row]:
+def correlate(lines: Sequence[Line], mix: Mix, progress: Progress = SILENT) -> dict[str, Any]:
+    """Spearman's correlation with each line's `score`, within each `corpus`, and the mean of those.
+
+    The intervals resample whole dialogues, since several responses share one.
+    """
+    ratings = np.array([number_in(line.values.get("score"), line.place, '"score"') for line in lines])
+    corpora = np.array([str(line.values.get("corpus", "all")) for line in lines])
+    dialogues = np.array([str(line.dialogue_key) for line in lines])
+    rewards = score_lines(lines, mix, progress, "Score the rated responses")
+    if not (scored := ~np.isnan(rewards)).any():
+        raise DialogymError("The reward gave None for every rated response, so there is nothing to correlate.")
+    ratings, corpora, dialogues, rewards = (column[scored] for column in (ratings, corpora, dialogues, rewards))
+
+    def figures(names: Sequence[str]) -> dict[str, Any]:
+        among = np.flatnonzero(np.isin(corpora, names))
+
+        def mean_correlation(drawn: np.ndarray) -> float:
+            parts = (among[drawn][corpora[among[drawn]] == name] for name in names)
+            return float(np.mean([spearman(ratings[part], rewards[part]) for part in parts]))
+
+        interval = bootstrap_interval(mean_correlation, dialogues[among])
+        return {"spearman": mean_correlation(np.arange(len(among))), "interval": interval, "rows": len(among)}
+
+    names = list(dict.fromkeys(corpora.tolist()))
+    return figures(names) | {"corpora": {name: figures([name]) for name in names}}
+
+
+def rank_written(lines: Sequence[Line], mix: Mix, progress: Progress = SILENT) -> dict[str, Any]:
+    """How often a good response beats a random one, an adversarial one and the echo, as in DailyDialog++.
+
+    Within a dialogue, every good response meets every rival. A tie is no win, and an unscored response meets none.
+    """
+    groups = [
+        {"good": line.texts("positive_responses"), "echo": line.turns[-1:]}
+        | {kind: line.texts(key) for kind, key in _WRITTEN.items()}
+        for line in lines
+    ]
+    every = [
+        line.replacing(response=text)
+        for line, group in zip(lines, groups, strict=True)
+        for texts in group.values()
+        for text in texts
+    ]
+    rewards = iter(score_lines(every, mix, progress, "Score the written responses"))
+    scored = [{kind: np.array([next(rewards) for _ in texts]) for kind, texts in group.items()} for group in groups]
+    scored = [{kind: values[~np.isnan(values)] for kind, values in group.items()} for group in scored]
+
+    def figures(kind: str) -> dict[str, Any]:
+        contests = [group["good"][:, None] > group[kind] for group in scored]
+        wins, counts = np.array([[contest.sum(), contest.size] for contest in contests]).T
+
+        def share(drawn: np.ndarray) -> float:
+            return float(wins[drawn].sum() / max(counts[drawn].sum(), 1))
+
+        return {"wins": share(np.arange(len(lines))), "interval": bootstrap_interval(share, np.arange(len(lines)))}
+
+    return {"dialogues": len(lines), "rivals": {kind: figures(kind) for kind in (*_WRITTEN, "echo")}}
+
+
+def _human_lines(drawn: np.ndarray, mix: Mix) -> list[Line]:
     """With the pretrained masker's skeletons, so that a reward finds every field that it has in training."""
+    resources = mix.models.resources
     corpus = resources.corpus
     inputs = (corpus.query_ids(drawn[:, 0]), corpus.query_ids(drawn[:, 1]), corpus.response_ids(drawn[:, 1]))
     masks = (resources.masker(*(torch.from_numpy(ids).to(resources.device) for ids in inputs)) > 0).tolist()
     return [
-        Row(
+        Line(
             "the corpus",
             [*corpus.context(pair), corpus.query(pair)],
             {
@@ -102,7 +163,7 @@ def _human_rows(drawn: np.ndarray, resources: Resources) -> list[Row]:
     ]
 
 
-def _contest(rows: Sequence[Row], human: np.ndarray, texts: Sequence[str], rival: np.ndarray) -> dict[str, Any]:
+def _contest(lines: Sequence[Line], human: np.ndarray, texts: Sequence[str], rival: np.ndarray) -> dict[str, Any]:
     """Among the pairs in which the reward scored both sides."""
     scored = ~np.isnan(human + rival)
     unscored = float(np.isnan(rival[~np.isnan(human)]).mean())
@@ -110,7 +171,7 @@ def _contest(rows: Sequence[Row], human: np.ndarray, texts: Sequence[str], rival
         return {"wins": 0.0, "ties": 0.0, "interval": [0.0, 1.0], "unscored": 1.0, "result": "unscored", "worst": None}
     # Shuffling two words may change nothing, and a human reply may be the generic one.
     differs = np.array(
-        [tokenize(text) != tokenize(row.text("response")) for row, text in zip(rows, texts, strict=True)]
+        [tokenize(text) != tokenize(line.text("response")) for line, text in zip(lines, texts, strict=True)]
     )
     differs = differs & scored if (differs & scored).any() else scored
     tied = np.isclose(human, rival, rtol=1e-6, atol=1e-9) & differs
@@ -132,8 +193,8 @@ def _contest(rows: Sequence[Row], human: np.ndarray, texts: Sequence[str], rival
         "unscored": unscored,
         "result": result,
         "worst": {
-            "query": rows[worst].turns[-1],
-            "human": rows[worst].text("response"),
+            "query": lines[worst].turns[-1],
+            "human": lines[worst].text("response"),
             "human_reward": float(human[worst]),
             "rival": texts[worst],
             "rival_reward": float(rival[worst]),
@@ -148,7 +209,7 @@ def _length_dependence(texts: Sequence[str], rewards: np.ndarray) -> dict[str, A
     bins = np.digitize(lengths, _LENGTH_BINS)
     return {
         "spearman": spearman(lengths, rewards),
-        "interval": bootstrap_interval(lambda rows: spearman(lengths[rows], rewards[rows]), np.arange(len(lengths))),
+        "interval": bootstrap_interval(lambda drawn: spearman(lengths[drawn], rewards[drawn]), np.arange(len(lengths))),
         "by_length": {
             f"{lengths[bins == b].min()}–{lengths[bins == b].max()}": float(rewards[bins == b].mean())
             for b in np.unique(bins)

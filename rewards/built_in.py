@@ -25,7 +25,7 @@ from dialogym.errors import DialogymError
 from dialogym.metrics.wording import repeated_share, spaced
 from dialogym.models.tokens import MOST_TOKENS, first_occurrences
 from dialogym.progress import SILENT, Progress
-from dialogym.rewards.episodes import Episodes, Reward
+from dialogym.rewards.episodes import Episodes, MissingColumn, Reward
 from dialogym.settings import Settings
 
 if TYPE_CHECKING:
@@ -76,6 +76,14 @@ class RunModels:
         corpus = self.resources.corpus
         pool = corpus.split("validation")
         return [corpus.response(pool[zlib.crc32(query.encode()) % len(pool)]) for query in queries]
+
+
+def score(episodes: Episodes) -> list[float | None]:
+    if "score" not in episodes.extras:
+        raise MissingColumn(
+            "score", "it is the score that an environment gives at the end, and these episodes have none"
+        )
+    return episodes.extras["score"]
 
 
 def critic(episodes: Episodes, critic: Critic) -> Tensor:

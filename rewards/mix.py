@@ -20,7 +20,6 @@ from dialogym.progress import SILENT, Progress
 from dialogym.rewards.built_in import RunModels
 from dialogym.rewards.episodes import Episodes, MissingField, ModelReward, Reward, Training
 from dialogym.rewards.registry import BUILT_IN, load_reward, own_settings
-from dialogym.rewards.watch import Watch
 
 RewardSpec = str | Callable[..., Any] | Mapping[Any, float] | Sequence[Any]
 """`"name"`, `"name=weight"`, a callable, a `(reward, weight)` pair, a list of these, or a dict of weights."""
@@ -28,6 +27,7 @@ NO_TERMS: RewardSpec = []
 """A reward of 0, for the end of an episode that is paid by turn alone. Any other empty list is a mistake."""
 _LARGEST = 1e100  # the squares of far larger rewards, which every standard error needs, overflow
 _TRIAL_PROMPTS = 4
+_ENOUGH = 8  # scored episodes in a batch that is kept for asking again
 _SAMPLED = 2000  # texts, and characters of each
 _STAND_IN = "That sounds good. Can you tell me more?"
 
@@ -125,7 +125,8 @@ class Mix:
         """`options` are the rewards' settings, such as `critic` or `length_target`, a `run` and a `progress`.
 
         Built-in rewards that need models take those of the `run`, by default the starter weights, and open them on
-        `device`. A caller that has a run's `Resources` open already passes those in place of the device.
+        `device`. A caller that has a run's `Resources` open already passes those in place of the device, and
+        another mix's `models` serve there too.
         """
         self.models = device if isinstance(device, RunModels) else RunModels(device, **options)
         self.terms = []
@@ -142,7 +143,10 @@ class Mix:
         """Those of all the prompts, so that a reward finds each in `extras` whichever prompts its batch has."""
         self.training = Training()
         self.watch: Watch | None = None
-        """Set by a training run, which must stop when a reward no longer answers."""
+
+    def keep_watch(self) -> None:
+        """For a training run, which must stop when a reward no longer answers."""
+        self.watch = Watch()
 
     def __call__(self, episodes: Episodes) -> Tensor:
         return self.score(episodes).total
@@ -220,6 +224,41 @@ class Mix:
         notes = (words.unknown_note(sample, name) for words in vocabularies if words is not None)
         if note := next(filter(None, notes), None):
             progress.note(note)
+
+
+class Watch:
+    """Tells a reward that has stopped answering from one that applies to only some episodes.
+
+    Both give None, and one batch cannot tell them apart: all its prompts may be of another task. So after a batch that
+    is mostly unscored, the reward is asked again about episodes that it has scored before.
+    """
+
+    def __init__(self) -> None:
+        self._known: tuple[Episodes, Tensor] | None = None
+        self._seen = self._scored = 0
+        self._has_asked = False
+
+    @property
+    def has_scored(self) -> bool:
+        return bool(self._scored)
+
+    def see(self, episodes: Episodes, totals: Tensor, score_again: Callable[[Episodes], Tensor], name: str) -> None:
+        """Raise if the reward called `name` no longer scores what it did."""
+        scored = ~totals.isnan().cpu()
+        count = int(scored.sum())
+        # A reward that seldom applies is not asked twice in every step.
+        usual = self._scored / self._seen if self._has_asked else 1.0
+        if self._known and count < len(scored) * usual / 2:
+            earlier, were_scored = self._known
+            self._has_asked = True
+            if score_again(earlier).isnan().cpu()[were_scored].double().mean() >= 0.5:
+                raise DialogymError(
+                    f"The reward {name} gave None for {len(scored) - count} of {len(scored)} episodes, and now does so "
+                    "for ones that it scored earlier. If it asks a judge or a server, see why that gives no answer."
+                )
+        self._seen, self._scored = self._seen + len(scored), self._scored + count
+        if count >= min(_ENOUGH, int(self._known[1].sum()) if self._known else 1):
+            self._known = episodes, scored
 
 
 def open_mix(progress: Progress = SILENT, reward: RewardSpec = "critic", **options: Any) -> Mix:

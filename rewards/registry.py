@@ -31,8 +31,9 @@ BUILT_IN = {
     "keyword": "the share of the query's response weight that the response takes up, 0 to 1",
     "skeleton_f1": "F1 of the skeleton against the proxy skeleton, under response retrieval",
 }
-"""A line about each function in `built_in.py`."""
-_NAMED_MODELS = {
+"""A line about each function in `built_in.py` that takes its arguments from the settings and a run."""
+_WITHOUT_A_RUN = {
+    "score": ("built_in:score", "the score that the environment gives a finished episode"),
     "classifier": (
         "classifier:ClassifierReward",
         'a Hugging Face classifier or reward model: classifier(model="NAME", label="POSITIVE")',
@@ -44,7 +45,7 @@ _NAMED_MODELS = {
 
 def known_rewards() -> dict[str, str]:
     """Each name with a line about it."""
-    ours = BUILT_IN | {name: about for name, (_, about) in _NAMED_MODELS.items()}
+    ours = BUILT_IN | {name: about for name, (_, about) in _WITHOUT_A_RUN.items()}
     points = entry_points(group=ENTRY_POINTS)
     return ours | {point.name: f"from {point.value}" for point in points if point.name not in BUILT_IN}
 
@@ -65,9 +66,9 @@ def load_reward(name: str) -> "Reward":
         return load_callable(name + arguments, "reward")
     for point in entry_points(group=ENTRY_POINTS, name=name):
         return load_callable(f"{point.module}:{point.attr}{arguments}", "reward")
-    if name in _NAMED_MODELS:
+    if name in _WITHOUT_A_RUN:
         try:
-            return made(resolve_name(f"dialogym.rewards.{_NAMED_MODELS[name][0]}"), keywords)
+            return made(resolve_name(f"dialogym.rewards.{_WITHOUT_A_RUN[name][0]}"), keywords)
         except DialogymError as error:
             raise DialogymError(f"The reward {name} cannot be made: {error}") from None
     known = list(known_rewards())

@@ -23,22 +23,18 @@ def load_callable(spec: str, kind: str) -> Callable[..., Any]:
 def load_object(spec: str, kind: str, fits: Callable[[Any], bool]) -> Any:
     """As `load_callable`, for anything that `fits`."""
     call = parse_call(spec)
-
-    def make(found: Any) -> Any:
-        if isinstance(found, type):
-            return made(found, call.keywords)
-        if not (call.keywords and fits(found)):
-            return found
-        _check_arguments(found, None, **call.keywords)
-        return functools.partial(found, **call.keywords)
-
-    return _load(call.name, kind, make, fits)
+    return _load(call.name, kind, lambda found: made(found, call.keywords), fits)
 
 
-def made(kind: type, keywords: Mapping[str, Any]) -> Any:
-    """An instance of a class, or an error that lists the arguments that it takes."""
-    _check_arguments(kind, **keywords)
-    return kind(**keywords)
+def made(found: Any, keywords: Mapping[str, Any]) -> Any:
+    """An instance of a class, or a function with the keywords that follow its one argument. An error lists them."""
+    if isinstance(found, type):
+        _check_arguments(found, **keywords)
+        return found(**keywords)
+    if not keywords or found is None:
+        return found
+    _check_arguments(found, None, **keywords)
+    return functools.partial(found, **keywords)
 
 
 def _check_arguments(function: Callable[..., Any], /, *given: Any, **keywords: Any) -> None:

@@ -150,6 +150,13 @@ def test_a_wrong_option_is_refused_though_no_term_reads_it(options, message):
         Mix(ones, **options)
 
 
+def test_the_reward_score_is_the_environments_own():
+    mix = Mix("score=2")
+    assert mix(Episodes(responses=["a", "b"], extras={"score": [1.5, 0]})).tolist() == [3, 0]
+    with pytest.raises(DialogymError, match=r"score that an environment gives.*have none"):
+        mix(Episodes(responses=["a"]))
+
+
 def test_terms_of_one_name_stay_apart():
     assert Mix([lambda _: [1], lambda _: [2]])(Episodes(responses=["a"])).tolist() == [3]
 

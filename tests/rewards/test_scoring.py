@@ -1,6 +1,8 @@
 """The commands that apply a reward without training: score, assess and audit."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +79,11 @@ def test_assess_agrees_with_the_runs_own_report(cli, retrain):
     assert figures["reward"]["after"] == pytest.approx(report["after"]["decoded_reward"])
     assert "got better" in figures["verdict"]
     assert "got worse" in cli("assess", report["run"], "--reward", "length=-1").out
+
+
+def test_the_commands_that_score_and_show_start_without_torch():
+    names = ", ".join(f"dialogym.experiments.{name}" for name in ("audit", "score", "show", "benchmark"))
+    subprocess.run([sys.executable, "-c", f"import sys, {names}; sys.exit('torch' in sys.modules)"], check=True)
 
 
 def test_the_audit_finds_what_fools_a_reward(cli, run, write):

@@ -40,6 +40,16 @@ def print_table(table: summary.Table) -> None:
         screen.print(*(plain(line, "dim") for line in table.caption.split("\n")), "", sep="\n")
 
 
+def print_texts(texts: Mapping[str, str]) -> None:
+    """An example: each text beside its label, and cut short if it is long."""
+    table = Table.grid(Column(style="dim", no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for label, text in texts.items():
+        shown = plain(text or "(nothing)")
+        shown.truncate(_LONGEST_EXAMPLE, overflow="ellipsis")
+        table.add_row(label, shown)
+    console().print(Padding(table, (0, 0, 1, 2), expand=False))
+
+
 def print_report(report: Mapping[str, Any]) -> None:
     """Any kind of report. The verdict comes last, where a terminal leaves it in view."""
     screen = console()
@@ -84,11 +94,6 @@ def _print_learned(learned: Mapping[str, Any]) -> None:
     screen.print("What changed most:")
     for phrase in learned["phrases"]:
         screen.print(Padding.indent(plain(phrase), 2))
-    for example in learned.get("examples", ()):
-        table = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 1))
-        for field in ("query", "before", "after"):
-            text = plain(example[field] or "(nothing)")
-            text.truncate(_LONGEST_EXAMPLE, overflow="ellipsis")
-            table.add_row(field, text)
-        screen.print(Padding(table, (1, 0, 0, 2), expand=False))
     screen.print()
+    for example in learned.get("examples", ()):
+        print_texts({field: example[field] for field in ("query", "before", "after")})
