@@ -12,10 +12,11 @@ from torch.profiler import record_function
 
 from dialogym import processes
 from dialogym.agents.algorithms import Rollouts, ValueHead, advantages_of, others_lead, policy_loss, value_loss
-from dialogym.agents.conversing import Played, check_partner, play
 from dialogym.agents.settings import LearnerSettings
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.talks import Talks
+from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
+from dialogym.envs.conversations import Conversations
+from dialogym.envs.rollout import check_partner, rollout
 from dialogym.errors import DialogymError
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches
@@ -25,8 +26,10 @@ from dialogym.models.turns import Trainable
 class Learner:
     """Trains `policy` in place. Several processes each play their share of the prompts, and average their gradients."""
 
-    def __init__(self, policy: Trainable, talks: Talks, prompts: Sequence[Dialogue], settings: LearnerSettings) -> None:
-        self.policy, self._talks, self._prompts, self._settings = policy, talks, prompts, settings
+    def __init__(
+        self, policy: Trainable, conversations: Conversations, prompts: Sequence[Dialogue], settings: LearnerSettings
+    ) -> None:
+        self.policy, self._conversations, self._prompts, self._settings = policy, conversations, prompts, settings
         self._rng = seed_stage(settings.seed, "learn", same_in_all=True)
         self._draws = Batches(np.zeros(len(prompts)), settings.batch, self._rng, divided=False)
         self._weights = [weight for weight in policy.parameters() if weight.requires_grad]
@@ -37,13 +40,13 @@ class Learner:
             {"params": [*self.value_head.parameters()], "lr": settings.value_rate},
         ]
         self._optimizer = torch.optim.Adam(groups, settings.rate, fused=True)
-        self.played = Played([], [], [], [], {}, {})
+        self.played: list[Transcript] = []
         """The last step's episodes."""
 
     def stateful(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What a checkpoint must hold: the things that all processes share, and each one's own."""
         shared = {"policy": self.policy, "value": self.value_head, "optimizer": self._optimizer}
-        return shared, {"draws": self._draws} | self._talks.stateful()
+        return shared, {"draws": self._draws} | self._conversations.stateful()
 
     def step(self) -> dict[str, float]:
         """One batch of episodes, and `epochs` updates. Gives the figures to log."""
@@ -51,8 +54,9 @@ class Learner:
         drawn = np.resize(next(self._draws), settings.batch).repeat(settings.samples)
         seeds = processes.share(self._rng.integers(2**31, size=len(drawn)).tolist())
         with record_function("step/play"):
-            self.played = play(self.policy, self._talks, [self._prompts[row] for row in processes.share(drawn)], seeds)
-        check_partner([talk.error for talk in self._talks.slots])
+            prompts = [self._prompts[row] for row in processes.share(drawn)]
+            self.played = rollout(self.policy, self._conversations, prompts, seeds)
+        check_partner(self.played)
         with record_function("step/reference"):
             rollouts, values = self.rollouts(self.played)
         advantages, targets = advantages_of(
@@ -80,11 +84,12 @@ class Learner:
         return not any(processes.gathered(bool(others_lead(groups).any())))
 
     @torch.no_grad()
-    def rollouts(self, played: Played) -> tuple[Rollouts, Tensor | None]:
+    def rollouts(self, played: Sequence[Transcript]) -> tuple[Rollouts, Tensor | None]:
         """With, for PPO, the value before each action. An episode that is not read again counts as unscored."""
-        ids = self._padded([[token + 1 for turn in own for token in turn.ids] for own in played.turns], torch.long) - 1
-        turns = self._padded([[n for n, turn in enumerate(own) for _ in turn.ids] for own in played.turns], torch.long)
-        old = self._padded([[p for turn in own for p in turn.log_probabilities] for own in played.turns], torch.float32)
+        said = [transcript.turns for transcript in played]
+        ids = self._padded([[token + 1 for turn in own for token in turn.ids] for own in said], torch.long) - 1
+        turns = self._padded([[n for n, turn in enumerate(own) for _ in turn.ids] for own in said], torch.long)
+        old = self._padded([[p for turn in own for p in turn.log_probabilities] for own in said], torch.float32)
         (rewards, shares), reference, written = self._weighed(played), old.clone(), ids >= 0
         values = torch.zeros_like(old) if self._settings.algorithm == "ppo" else None
         for rows in self._micro_batches(shares):
@@ -96,7 +101,12 @@ class Learner:
         return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, self._settings.samples), values
 
     def backward(
-        self, played: Played, rollouts: Rollouts, advantages: Tensor, targets: Tensor | None, is_first: bool = True
+        self,
+        played: Sequence[Transcript],
+        rollouts: Rollouts,
+        advantages: Tensor,
+        targets: Tensor | None,
+        is_first: bool = True,
     ) -> None:
         """Set the gradients to those of the loss.
 
@@ -116,13 +126,13 @@ class Learner:
             loss = loss if targets is None else loss + value_loss(part, values, targets[rows])
             (loss * len(rows) / len(advantages)).backward()
 
-    def _weighed(self, played: Played) -> tuple[Tensor, Tensor]:
+    def _weighed(self, played: Sequence[Transcript]) -> tuple[Tensor, Tensor]:
         """The rewards [episodes, turns], and how many episodes each stands for in the gradient.
 
         Without a value head, a group of equal rewards has only the anchor's gradient. Such groups are often most of a
         batch, so two episodes stand for each. They are drawn like the rest, which leaves the gradient unbiased.
         """
-        settings, rewards = self._settings, self._padded([own or [math.nan] for own in played.rewards], torch.float64)
+        settings, rewards = self._settings, self._padded([each.paid or [math.nan] for each in played], torch.float64)
         scored = ~rewards.isnan().any(1).view(-1, settings.samples)
         groups = rewards.unflatten(0, scored.shape).masked_fill(~scored[..., None], math.nan)
         is_tied = ~others_lead(groups).flatten(1).any(1, keepdim=True) & (settings.algorithm != "ppo")
@@ -136,9 +146,11 @@ class Learner:
     def _micro_batches(self, shares: Tensor) -> Sequence[Tensor]:
         return shares.nonzero()[:, 0].split(self._settings.micro_batch) if shares.any() else ()
 
-    def _rescore(self, played: Played, rows: Tensor, written: Tensor, reference: bool = False) -> tuple[Tensor, Tensor]:
+    def _rescore(
+        self, played: Sequence[Transcript], rows: Tensor, written: Tensor, reference: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """The log-probabilities and the values of some episodes: [rows, actions]."""
-        found, features = self.policy.rescore([turn for row in rows.tolist() for turn in played.turns[row]], reference)
+        found, features = self.policy.rescore([turn for row in rows.tolist() for turn in played[row].turns], reference)
         places = written[rows]
         empty = found.new_zeros(places.shape)
         return empty.masked_scatter(places, found), empty.masked_scatter(places, self.value_head(features))
@@ -155,11 +167,14 @@ class Learner:
 
     def _figures(self, rollouts: Rollouts) -> dict[str, float]:
         played, drift = self.played, rollouts.old_log_probabilities - rollouts.reference_log_probabilities
-        groups = np.ma.masked_invalid(played.totals).reshape(-1, rollouts.samples)
-        columns = {"reward": played.totals} | {f"reward/{name}": values for name, values in played.terms.items()}
+        totals, terms = rewards_of(played), by_name(each.terms for each in played)
+        groups = np.ma.masked_invalid(totals).reshape(-1, rollouts.samples)
+        columns = {"reward": totals} | {f"reward/{name}": values for name, values in terms.items()}
         if self._settings.anchor:
             columns["kl"] = (drift.sum(1) * self._weighed(played)[1]).cpu().numpy()
-        columns |= played.figures | {"tied_groups": groups.ptp(1).filled(0) == 0, "unscored": np.isnan(played.totals)}
+        figures = by_name(each.figures for each in played)
+        columns |= {"length": figures.pop("tokens")} | figures
+        columns |= {"tied_groups": groups.ptp(1).filled(0) == 0, "unscored": np.isnan(totals)}
         everyone = processes.gathered(columns)
-        joined = {name: np.concatenate([own[name] for own in everyone]).astype(float) for name in columns}
+        joined = {name: np.concatenate([own.get(name, []) for own in everyone]).astype(float) for name in columns}
         return {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}

@@ -1,22 +1,7 @@
-"""`Chat-v0` as a PettingZoo environment, with a player on each side."""
+"""`Chat-v0` as a PettingZoo environment. Both players get the agent's rewards."""
 
-from typing import Any
+from functools import partial
 
-from dialogym.envs.chat import ChatTask
-from dialogym.envs.single import METADATA
-from dialogym.envs.talk_players import TalkPlayersEnv
+from dialogym.envs.two_players import TextPlayersEnv, two_player_env
 
-
-class ChatPlayersEnv(TalkPlayersEnv):
-    """Both players get the agent's rewards."""
-
-    metadata = METADATA | {"name": "dialogym_chat_v0", "is_parallelizable": False}
-    task_type = ChatTask
-
-
-raw_env = ChatPlayersEnv
-
-
-def env(**arguments: Any) -> Any:
-    """Takes the keywords of `Chat-v0`, but not `partner`."""
-    return ChatPlayersEnv(**arguments).wrapped()
+env, raw_env = partial(two_player_env, "Chat-v0"), partial(TextPlayersEnv, "Chat-v0")

@@ -1,22 +1,7 @@
-"""`Negotiation-v0` as a PettingZoo environment, with a player on each side."""
+"""`Negotiation-v0` as a PettingZoo environment. Each player gets its own points."""
 
-from typing import Any
+from functools import partial
 
-from dialogym.envs.negotiation.env import NegotiationTask
-from dialogym.envs.single import METADATA
-from dialogym.envs.talk_players import TalkPlayersEnv
+from dialogym.envs.two_players import TextPlayersEnv, two_player_env
 
-
-class NegotiationPlayersEnv(TalkPlayersEnv):
-    """Each player gets its own points."""
-
-    metadata = METADATA | {"name": "dialogym_negotiation_v0", "is_parallelizable": False}
-    task_type = NegotiationTask
-
-
-raw_env = NegotiationPlayersEnv
-
-
-def env(**arguments: Any) -> Any:
-    """Takes the keywords of `Negotiation-v0`, but not `partner`."""
-    return NegotiationPlayersEnv(**arguments).wrapped()
+env, raw_env = partial(two_player_env, "Negotiation-v0"), partial(TextPlayersEnv, "Negotiation-v0")

@@ -20,13 +20,16 @@ class ActionError(InvalidAction, DialogymError):
     """An action outside the space."""
 
 
-class Outcome(NamedTuple):
+class Stepped(NamedTuple):
     """Of one step. Each array is [slots]."""
 
     rewards: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     infos: Infos
+
+
+Outcome = Stepped
 
 
 class Slots(Protocol):
@@ -38,7 +41,7 @@ class Slots(Protocol):
     ) -> Infos:
         """Start an episode in each of `slots`, with all its chance drawn from that slot's own generator."""
 
-    def advance(self, actions: Any) -> Outcome:
+    def advance(self, actions: Any) -> Stepped:
         """Take an action for every slot. A slot whose episode has ended ignores it."""
 
     def observe(self) -> Any:

@@ -1,53 +1,32 @@
 """The text environments as a `rollout_func` for TRL's `GRPOTrainer`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium
 import numpy as np
 import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.text_task import TextTask
+from dialogym.corpus.transcripts import Transcript, Turn, by_name, stored
+from dialogym.envs.rollout import Player, rollout
+from dialogym.envs.text import TextTask
 from dialogym.errors import DialogymError, import_extra
 from dialogym.models.trl import TrlModel
 
 _MARK = "DIALOGYM-TURN"
 
 
-@dataclass
-class _Track:
-    """One episode as a single sequence of ids."""
-
-    prompt: list[int]
-    ids: list[int] = field(default_factory=list)
-    log_probabilities: list[float] = field(default_factory=list)
-    is_own: list[int] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.prompt) + len(self.ids)
-
-    def add(self, ids: list[int], log_probabilities: list[float] | None = None) -> None:
-        """Ids with no log-probabilities are the environment's."""
-        self.ids += ids
-        self.log_probabilities += log_probabilities or [0.0] * len(ids)
-        self.is_own += [int(log_probabilities is not None)] * len(ids)
-
-
 class TrlEnvironment:
     """Gives a `GRPOTrainer` its `train_dataset`, `rollout_func` and `reward_funcs`.
 
-    `TrlEnvironment("dialogym/Chat-v0", prompts=..., turns=3)` takes that environment's keywords. The trainer's
-    `max_completion_length` is the limit of each turn.
+    `TrlEnvironment("dialogym/Chat-v0", prompts=..., turns=3)` takes that environment's keywords, and a `Scenario`
+    may stand in place of the id. The trainer's `max_completion_length` is the limit of each turn.
     """
 
-    def __init__(self, env_id: str, **arguments: Any) -> None:
-        self.task = gymnasium.make_vec(env_id, 1, **arguments).task  # type: ignore[attr-defined]
-        if not isinstance(self.task, TextTask):
-            raise DialogymError(f"{env_id} is not played in text. Choose dialogym/Chat-v0 or dialogym/Negotiation-v0.")
-        self.task.talks.try_partner([self.task.prompts[number] for number in range(min(3, len(self.task.prompts)))])
+    def __init__(self, env_id: Any, **arguments: Any) -> None:
+        self.task = TextTask(1, env_id, **arguments)
+        self.task.conversations.try_partner(self.task.prompts)
 
     def dataset(self) -> Any:
         """A row for each prompt. TRL hands `rollout_func` no other column, so the messages carry its number."""
@@ -70,64 +49,68 @@ class TrlEnvironment:
             raise DialogymError("The trainer's dataset must be this environment's dataset(), or a part of it.")
         if not (writer := TrlModel(trainer)).has_template:
             raise DialogymError("The tokenizer has no chat template. Choose a chat model, or set its chat_template.")
-        talks, examples = self.task.talks, [prompt[-1]["example"] for prompt in prompts]
+        examples = [prompt[-1]["example"] for prompt in prompts]
         # A prompt's samples share their seed, so that they differ by what the agent says and not by the partner's luck.
         rngs = (np.random.default_rng([trainer.args.seed, trainer.state.global_step, number]) for number in examples)
-        starts = [self.task.prompts[number] for number in examples]
-        talks.reset(starts, [int(rng.integers(2**63)) for rng in rngs])
+        starts, seeds = [self.task.prompts[number] for number in examples], [int(rng.integers(2**63)) for rng in rngs]
         with writer.unwrapped() as model:
-            tracks, rewards = self._play(writer, model, starts)
-        return {
-            "prompt_ids": [track.prompt for track in tracks],
-            "completion_ids": [track.ids for track in tracks],
-            "logprobs": [track.log_probabilities for track in tracks],
-            "env_mask": [track.is_own for track in tracks],
-            "episode_reward": [None if np.isnan(reward) else reward for reward in rewards.tolist()],
-            "messages": [list(dialogue) for dialogue in talks.dialogues],
-        } | {name: values.tolist() for name, values in talks.figures().items()}
-
-    def _play(self, writer: TrlModel, model: Any, starts: Sequence[Dialogue]) -> tuple[list[_Track], np.ndarray]:
-        """Extends each track by ids. Encoding the whole talk again would not give the ids that were sampled."""
-        talks = self.task.talks
-        tracks, rewards = [_Track(writer.prompt(dialogue)) for dialogue in talks.dialogues], np.zeros(len(starts))
-        room = (
-            getattr(model.config.get_text_config(), "max_position_embeddings", np.inf)
-            - writer.sampling["max_new_tokens"]
-        )
-        for slot in [slot for slot, track in enumerate(tracks) if len(track) > room]:
-            tracks[slot] = track = _Track(writer.prompt(starts[slot]))
-            if len(track) > room:
+            player = _TrlPlayer(writer, model)
+            if (longest := max(len(writer.prompt(start)) for start in starts)) > player.room:
                 raise DialogymError(
-                    f"A prompt has {len(track)} tokens, and the model has room for {room} before a turn. "
+                    f"A prompt has {longest} tokens, and the model has room for {player.room} before a turn. "
                     "Shorten it, or lower max_completion_length."
                 )
-            track.add(writer.ends[:1])  # the partner spoke first and left no room, and TRL wants some completion
-            rewards[[slot]] = talks.end([slot])
-        while slots := talks.waiting():
-            prompts = [tracks[slot].prompt + tracks[slot].ids for slot in slots]
-            chances = _Chances(writer.sampling["temperature"])
-            written = writer.write(model, prompts, logits_processor=[chances])
-            for slot, ids, log_probabilities in zip(slots, written, chances.of(written), strict=True):
-                tracks[slot].add(ids, log_probabilities)
-            thoughts, texts = zip(*map(writer.template.split, prompts, written), strict=True)
-            rewards[slots] += talks.say(slots, texts, written, thoughts, [*map(writer.is_cut, written)])
-            full = []
-            for slot in talks.waiting():
-                heard = _bridge(writer, tracks[slot], talks.slots[slot].dialogue[-1]["content"])
-                if len(tracks[slot]) + len(heard) > room:
-                    full.append(slot)
-                else:
-                    tracks[slot].add(heard)
-            rewards[full] += talks.end(full)
-        return tracks, rewards
+            played = rollout(player, self.task.conversations, starts, seeds)
+        rows = [player.sequence(each) | {"episode_reward": stored(each.reward)} for each in played]
+        figures = {name: values.tolist() for name, values in by_name(each.figures for each in played).items()}
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        return figures | columns | {"messages": [list(each.messages) for each in played]}
 
 
-def _bridge(writer: TrlModel, track: _Track, text: str) -> list[int]:
-    """What the template puts between two of the agent's turns: the end of one, and the partner's `text`."""
-    turns = (("user", "Hello."), ("assistant", _MARK), ("user", text))
-    whole = writer.template.rendered([{"role": role, "content": said} for role, said in turns])
-    ids = writer.tokenizer.encode(whole.partition(_MARK)[2], add_special_tokens=False)
-    return ids[1:] if track.ids[-1] in writer.ends and ids[:1] == track.ids[-1:] else ids
+class _TrlPlayer(Player):
+    """Extends each episode by ids. Encoding the whole dialogue again would not give the ids that were sampled."""
+
+    def __init__(self, writer: TrlModel, model: Any) -> None:
+        super().__init__(model)
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", np.inf)
+        self._writer, self.room = writer, context - writer.sampling["max_new_tokens"]
+
+    def fits(self, dialogue: Dialogue, earlier: Sequence[Turn]) -> bool:
+        return len(self._prompt(dialogue, earlier)) <= self.room
+
+    def write(self, dialogues: list[Dialogue], seeds: list[int], earlier: list[list[Turn]]) -> list[Turn]:
+        writer, prompts = self._writer, [*map(self._prompt, dialogues, earlier)]
+        chances, turns = _Chances(writer.sampling["temperature"]), []
+        written = writer.write(self.policy, prompts, logits_processor=[chances])
+        for prompt, ids, log_probabilities in zip(prompts, written, chances.of(written), strict=True):
+            thought, text = writer.template.split(prompt, ids)
+            turns.append(Turn(prompt, ids, log_probabilities, text, writer.is_cut(ids), thought))
+        return turns
+
+    def sequence(self, transcript: Transcript) -> dict[str, Any]:
+        """An episode as one prompt and one completion."""
+        if turns := transcript.turns:
+            prompt, ids = turns[0].prompt, turns[-1].prompt + turns[-1].ids
+        else:  # the partner spoke first and left no room, and TRL wants some completion
+            prompt = self._writer.prompt(transcript.prompt)
+            ids = prompt + self._writer.ends[:1]
+        chances, is_own = [0.0] * len(ids), [0] * len(ids)
+        for turn in turns:
+            own = slice(len(turn.prompt), len(turn.prompt) + len(turn.ids))
+            chances[own], is_own[own] = turn.log_probabilities, [1] * len(turn.ids)
+        after = {"completion_ids": ids, "logprobs": chances, "env_mask": is_own}
+        return {"prompt_ids": prompt} | {name: values[len(prompt) :] for name, values in after.items()}
+
+    def _prompt(self, dialogue: Dialogue, earlier: Sequence[Turn]) -> list[int]:
+        """After the last turn's ids comes what the template puts between two turns: an end, and the partner's text."""
+        writer = self._writer
+        if not earlier:
+            return writer.prompt(dialogue)
+        said = earlier[-1].prompt + earlier[-1].ids
+        turns = (("user", "Hello."), ("assistant", _MARK), ("user", dialogue[-1]["content"]))
+        whole = writer.template.rendered([{"role": role, "content": text} for role, text in turns])
+        ids = writer.tokenizer.encode(whole.partition(_MARK)[2], add_special_tokens=False)
+        return said + (ids[1:] if said[-1] in writer.ends and ids[:1] == said[-1:] else ids)
 
 
 class _Chances:

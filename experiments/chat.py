@@ -36,7 +36,9 @@ def main(argv: Sequence[str] | None) -> None:
     option("--max-new-tokens", type=int, metavar="N", help="most tokens in its reply (default: the run's, or 64)")
     option("--temperature", type=float, metavar="X", help="above 0, it samples its replies (default: 0)")
     option("--forget", action="store_true", help="answer each line alone, with no memory of earlier ones")
-    option("--env", metavar="NAME", help="Negotiation-v0, to play against the bargainer or against RUN")
+    option(
+        "--env", metavar="NAME", help="an environment to play yourself, such as Negotiation-v0; RUN is then the partner"
+    )
     option("--seed", type=int, metavar="N", help="with --env, repeats the same games")
     parser.add_settings(RunSettings, EpisodeSettings, only=("device", "beam"))
     options = parser.options(argv)
@@ -106,16 +108,14 @@ def _game_of(run: str | None) -> str | None:
     from dialogym.jobs.load import run_folder
 
     folder = run_folder(run)
-    is_game = folder and folder.command == "learn" and folder.settings(LearnSettings).env == NEGOTIATION
-    return NEGOTIATION if is_game else None
+    env = folder.settings(LearnSettings).env if folder and folder.command == "learn" else None
+    return env if env == NEGOTIATION else None
 
 
 def _play(env: str, seed: int | None, options: dict[str, Any]) -> None:
-    from dialogym.envs.negotiation.person import play_lines
+    from dialogym.envs.text import play_lines
 
-    if env.removeprefix("dialogym/").removesuffix("-v0") != "Negotiation":
-        raise DialogymError(f"A person can play only --env Negotiation-v0, not {env}.")
-    for text in play_lines(_piped_lines(), seed, partner=_open(options) if "run" in options else None):
+    for text in play_lines(env, _piped_lines(), seed, partner=_open(options) if "run" in options else None):
         print(text, end="\n> " if sys.stdin.isatty() else "\n", flush=True)
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import platform
 import random
 import shutil
 import sys
@@ -10,6 +11,9 @@ from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+
+if platform.machine() == "x86_64":  # so that --precision auto is fp32 on every CPU, as exact gradients need
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 import hypothesis
 import pytest

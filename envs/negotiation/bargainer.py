@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.negotiation.messages import SELECTION, listed, talk_of, write_choice
-from dialogym.envs.negotiation.offers import is_assent, read_offer
-from dialogym.envs.negotiation.scenarios import Share, rest_of, shares_of, worth
+from dialogym.envs.negotiation.messages import SELECTION, is_assent, listed, read_offer, talk_of, write_choice
+from dialogym.envs.negotiation.tables import Share, rest_of, shares_of, worth
 from dialogym.errors import DialogymError
 
 _DEMANDS = (8, 7, 6, 5)

@@ -6,7 +6,7 @@ Importing the package registers its Gymnasium ids, and does not import torch.
 from importlib import import_module
 from typing import Any
 
-from dialogym import interrupts
+from dialogym import interrupts, policies
 from dialogym.errors import DialogymError
 
 interrupts.install()
@@ -36,6 +36,9 @@ _LAZY = {
     "compare": "dialogym.jobs.compare.run",
     "evaluate": "dialogym.jobs.evaluate",
     "System": "dialogym.systems.system",
+    "Scenario": "dialogym.envs.scenario",
+    "register": "dialogym.envs.text",
+    "two_player_env": "dialogym.envs.two_players",
     "Transcript": "dialogym.corpus.transcripts",
 }
 _ENVIRONMENTS = {
@@ -45,12 +48,19 @@ _ENVIRONMENTS = {
         "skeleton_mask_one_shot:SkeletonMaskOneShotVectorEnv",
     ),
     "Response-v0": ("response:ResponseEnv", "response:ResponseVectorEnv"),
-    "Chat-v0": ("chat:ChatEnv", "chat:ChatVectorEnv"),
-    "Negotiation-v0": ("negotiation.env:NegotiationEnv", "negotiation.env:NegotiationVectorEnv"),
 }
+_SCENARIOS = {"Chat-v0": "chat:Chat", "Negotiation-v0": "negotiation.game:Negotiation"}
 
 for _name, (_single, _batched) in _ENVIRONMENTS.items():
     gymnasium.register(f"dialogym/{_name}", f"dialogym.envs.{_single}", vector_entry_point=f"dialogym.envs.{_batched}")
+for _name, _scenario in _SCENARIOS.items():
+    gymnasium.register(
+        f"dialogym/{_name}",
+        "dialogym.envs.text:TextEnv",
+        vector_entry_point="dialogym.envs.text:TextVectorEnv",
+        kwargs={"scenario": f"dialogym.envs.{_scenario}"},
+    )
+policies.RUN_OPENERS.append(lambda run, device: __getattr__("load")(run, device=device))
 
 
 def __getattr__(name: str) -> Any:

@@ -7,15 +7,14 @@ import pytest
 import torch
 
 from dialogym.agents.algorithms import advantages_of
-from dialogym.agents.conversing import Played, play
 from dialogym.agents.learner import Learner
 from dialogym.agents.settings import LearnerSettings
 from dialogym.corpus.dialogues import as_dialogue
 from dialogym.corpus.transcripts import Turn
-from dialogym.envs.negotiation.game import Negotiations
-from dialogym.envs.negotiation.messages import opening
-from dialogym.envs.negotiation.scenarios import all_scenarios
-from dialogym.envs.talks import Talks
+from dialogym.envs.chat import Chat
+from dialogym.envs.conversations import Conversations
+from dialogym.envs.negotiation.game import Negotiation, points
+from dialogym.envs.rollout import rollout
 from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.rewards.mix import Mix
@@ -42,14 +41,14 @@ def test_two_turns_have_the_exact_gradient_of_their_expected_reward(tiny, algori
     at_end = Mix(lambda episodes: [ends[tuple(said(each))] for each in episodes.dialogues], None)
     by_turn = Mix(lambda episodes: [0.7 * (text == "tea") for text in episodes.responses], None)
     partner = open_policy(lambda dialogues: [f"So {each[-1]['content']} it is." for each in dialogues])
-    talks, prompt = Talks(at_end, by_turn, partner, 2), as_dialogue("Do you like it?")
-    played = play(policy, talks, [prompt] * 64, range(64))
-    episodes = {tuple(said(each)): place for place, each in enumerate(played.conversations)}
+    talks, prompt = Conversations(Chat, at_end, by_turn, partner, 2), as_dialogue("Do you like it?")
+    played = rollout(policy, talks, [prompt] * 64, range(64))
+    episodes = {tuple(each.replies): place for place, each in enumerate(played)}
     assert episodes.keys() == ends.keys()
 
     def chance(place):  # by the model's own forward pass, in which the partner's tokens are only read
-        logits = [policy.model(torch.tensor([turn.prompt])).logits[0, -1, allowed] for turn in played.turns[place]]
-        chosen = [allowed.index(turn.ids[0]) for turn in played.turns[place]]
+        logits = [policy.model(torch.tensor([turn.prompt])).logits[0, -1, allowed] for turn in played[place].turns]
+        chosen = [allowed.index(turn.ids[0]) for turn in played[place].turns]
         return torch.stack(logits).softmax(-1)[[0, 1], chosen].prod()
 
     weights = [*policy.parameters()]
@@ -58,7 +57,7 @@ def test_two_turns_have_the_exact_gradient_of_their_expected_reward(tiny, algori
     settings = LearnerSettings(algorithm=algorithm, samples=2, anchor=0, micro_batch=micro_batch)
     learner, found = Learner(policy, talks, [prompt], settings), 0
     for group in itertools.product(episodes.values(), repeat=2):
-        pair = Played([prompt] * 2, *([rows[p] for p in group] for rows in (played.turns, played.rewards)), [], {}, {})
+        pair = [played[place] for place in group]
         rollouts, values = learner.rollouts(pair)
         advantages, targets = advantages_of(algorithm, rollouts, values)
         learner.backward(pair, rollouts, advantages if targets is None else targets, None)  # PPO's, before whitening
@@ -73,7 +72,7 @@ def test_a_tiny_model_learns_to_recall_an_earlier_turn(tiny, algorithm):
     """The partner's turn is always the same, so an agent with no memory is right half of the time."""
     policy, _ = two_words(tiny)
     recalls = Mix(lambda episodes: [said(each)[1] in each[0]["content"] for each in episodes.dialogues], None)
-    talks = Talks(recalls, None, open_policy(lambda dialogues: ["So?"] * len(dialogues)), 2)
+    talks = Conversations(Chat, recalls, None, open_policy(lambda dialogues: ["So?"] * len(dialogues)), 2)
     prompts = [as_dialogue(f"I like {word}") for word in ("tea", "jazz")]
     settings = LearnerSettings(algorithm=algorithm, batch=2, samples=16, micro_batch=32, rate=2e-3, anchor=0.01)
     learner = Learner(policy, talks, prompts, settings)
@@ -85,16 +84,18 @@ def test_a_tiny_model_learns_to_recall_an_earlier_turn(tiny, algorithm):
 def test_a_later_turn_reads_only_what_is_new(tiny):
     policy, read = two_words(tiny)[0], []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
-    talks = Talks(Mix(lambda episodes: [0] * len(episodes), None), None, open_policy(lambda d: ["So?"] * len(d)), 3)
-    turns = play(policy, talks, [as_dialogue("Do you like tea today, Ann?")], [0]).turns[0]
+    talks = Conversations(
+        Chat, Mix(lambda episodes: [0] * len(episodes), None), None, open_policy(lambda d: ["So?"] * len(d)), 3
+    )
+    turns = rollout(policy, talks, [as_dialogue("Do you like tea today, Ann?")], [0])[0].turns
     assert sum(read) == len(turns[2].prompt)
 
 
 def test_the_reference_of_lora_is_the_base_with_no_second_copy(tiny):
     policy, _ = two_words(tiny, lora_rank=2)
-    talks = Talks(Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
+    talks = Conversations(Chat, Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
     learner = Learner(policy, talks, [as_dialogue("Tea?")], LearnerSettings(batch=1, samples=16, rate=0.01))
-    turns = play(policy, talks, [as_dialogue("Tea?")] * 4, range(4)).turns
+    turns = [each.turns for each in rollout(policy, talks, [as_dialogue("Tea?")] * 4, range(4))]
     first = torch.tensor([own[0].log_probabilities[0] for own in turns])
     for _ in range(3):
         learner.step()
@@ -106,17 +107,17 @@ def test_the_reference_of_lora_is_the_base_with_no_second_copy(tiny):
 @pytest.mark.parametrize("algorithm", ["rloo", "grpo"])
 def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny, algorithm):
     (policy, allowed), prompt = two_words(tiny), as_dialogue("Tea?")
-    talks = Talks(Mix(lambda episodes: [1] * len(episodes), None))
+    talks = Conversations(Chat, Mix(lambda episodes: [1] * len(episodes), None))
     ids = torch.tensor([policy.template.prompt(prompt)])
     reference = policy.model(ids).logits[0, -1, allowed].log_softmax(-1).detach()
     bias = policy.model.transformer.ln_f.bias
     bias.data += torch.randn_like(bias)
     own = policy.model(ids).logits[0, -1, allowed].log_softmax(-1)
     wanted = torch.autograd.grad(0.3 * (own.exp() * (own - reference)).sum(), bias)[0]
-    turns = {own[0].ids[0]: own for own in play(policy, talks, [prompt] * 64, range(64)).turns}
+    episodes = {each.turns[0].ids[0]: each for each in rollout(policy, talks, [prompt] * 64, range(64))}
     learner, found = Learner(policy, talks, [prompt], LearnerSettings(algorithm=algorithm, samples=3, anchor=0.3)), 0
     for group in map(list, itertools.product(range(2), repeat=3)):
-        played = Played([prompt] * 3, [turns[allowed[word]] for word in group], [[1.0]] * 3, [], {}, {})
+        played = [episodes[allowed[word]] for word in group]
         rollouts = learner.rollouts(played)[0]
         learner.backward(played, rollouts, *advantages_of(algorithm, rollouts, None, 0.3))
         found = found + own[group].sum().exp().item() * bias.grad
@@ -126,9 +127,9 @@ def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny
 
 def test_in_bf16_the_rounding_of_the_sampler_clips_nothing(tiny):
     (policy, _), prompt = two_words(tiny), as_dialogue("Tea?")
-    talks = Talks(Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
+    talks = Conversations(Chat, Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
     learner = Learner(policy, talks, [prompt], LearnerSettings(algorithm="rloo", samples=32, precision="bf16"))
-    played, gradients = play(policy, talks, [prompt] * 32, range(32)), []
+    played, gradients = rollout(policy, talks, [prompt] * 32, range(32)), []
     for rounding in (0.0, 0.5):
         rollouts = learner.rollouts(played)[0]
         rollouts.old_log_probabilities.add_(rounding)
@@ -144,8 +145,6 @@ def test_a_partner_that_speaks_first_and_fills_the_context_ends_only_that_episod
         lambda talk: "blah" not in str(talk),
         lambda talks, _: [Turn([1], [1], [0], "Hi")] * len(talks),
     )
-    talks = Negotiations(partner=open_policy(lambda dialogues: ["blah"] * len(dialogues)), turns=1)
-    prompts = [opening(all_scenarios()[0]) for _ in range(2)]
-    prompts[0].extras["first"], prompts[1].extras["first"] = "partner", "agent"
-    played = play(policy, talks, prompts, [0, 1])
-    assert (played.rewards, played.figures["agent_stopped"].tolist()) == ([[], [0.0]], [1, 0])
+    talks = Conversations(Negotiation, Mix(points), None, open_policy(lambda heard: ["blah"] * len(heard)), 1)
+    played = rollout(policy, talks, talks.rules.prompts(None, "")[:8], range(8))
+    assert {(*each.paid, each.ending) for each in played} == {("agent_stopped",), (0.0, "turns")}

@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.agents.conversing import play
-from dialogym.agents.imitation import imitation_figures
-from dialogym.agents.negotiator import Negotiator
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.negotiation.game import Negotiations
-from dialogym.envs.negotiation.messages import game_of, opening, read_choice, view
-from dialogym.envs.negotiation.people import Negotiation
-from dialogym.envs.negotiation.scenarios import make_scenarios
+from dialogym.envs.conversations import Conversations
+from dialogym.envs.negotiation.game import Negotiation, points
+from dialogym.envs.negotiation.imitation import Record, imitation_figures
+from dialogym.envs.negotiation.messages import game_of, read_choice, view
+from dialogym.envs.negotiation.negotiator import FIXED_WORDS, Negotiator, NegotiatorNetwork
+from dialogym.envs.rollout import rollout
 from dialogym.errors import DialogymError
-from dialogym.models.negotiator import FIXED_WORDS, NegotiatorNetwork
+from dialogym.rewards.mix import Mix
 
 SAID = [(False, "Two hats?\nPlease."), (True, "fine"), (False, "Good. <selection>")]
 
@@ -27,9 +26,9 @@ def network():
 @pytest.mark.parametrize("is_bargainer", [True, False])
 def test_turns_are_scored_as_they_were_sampled(network, is_bargainer):
     policy = Negotiator(network, temperature=0.7, most_words=6)
-    talks = Negotiations(partner=None if is_bargainer else Negotiator(network, 1.0), turns=6)
-    prompts = [*map(opening, make_scenarios(24, np.random.default_rng(0)))]
-    turns = [turn for own in play(policy, talks, prompts, range(24)).turns for turn in own]
+    games = Conversations(Negotiation, Mix(points), None, None if is_bargainer else Negotiator(network, 1.0), 6)
+    prompts = games.rules.prompts(None, "")[::400][:24]
+    turns = [turn for each in rollout(policy, games, prompts, range(len(prompts))) for turn in each.turns]
     assert any(turn.is_cut for turn in turns)
     assert any("books=" in turn.text for turn in turns)
     sampled = torch.tensor([score for turn in turns for score in turn.log_probabilities])
@@ -74,5 +73,5 @@ def test_an_even_guess_has_the_perplexity_of_its_vocabulary(network):
     for weight in network.parameters():
         torch.nn.init.zeros_(weight)
     talks = [((True, "two hats"), (False, "<selection>")), ((False, "<selection>"),)]
-    people = [Negotiation((1, 2, 3), (4, 0, 2), (0, 5, 0), talk, None, True) for talk in talks]
+    people = [Record((1, 2, 3), (4, 0, 2), (0, 5, 0), talk, None, True) for talk in talks]
     assert imitation_figures(network, people) == pytest.approx({"perplexity": 11, "choice_accuracy": 1})

@@ -4,16 +4,18 @@ import gymnasium
 import numpy as np
 import pytest
 
-from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import by_name, rewards_of
+from dialogym.envs.conversations import Conversations
 from dialogym.envs.negotiation.bargainer import Bargainer
-from dialogym.envs.negotiation.game import Negotiations
-from dialogym.envs.negotiation.messages import listed, opening, read_choice, talk_of, without_moves
-from dialogym.envs.negotiation.offers import is_assent, read_offer
-from dialogym.envs.negotiation.scenarios import Scenario, is_pareto, make_scenarios, read_scenarios, rest_of, shares_of
+from dialogym.envs.negotiation.game import Negotiation, points
+from dialogym.envs.negotiation.messages import is_assent, listed, read_choice, read_offer, talk_of
+from dialogym.envs.negotiation.tables import Table, all_tables, is_pareto, read_tables, rest_of, shares_of
+from dialogym.envs.rollout import rollout
 from dialogym.errors import DialogymError
 from dialogym.experiments import chat
+from dialogym.rewards.mix import Mix
 
-SCENARIO = Scenario(counts=(1, 2, 3), values=(4, 0, 2), partner_values=(0, 2, 2))
+SCENARIO = Table(counts=(1, 2, 3), values=(4, 0, 2), partner_values=(0, 2, 2))
 
 
 def scripted(*texts, seen=None):
@@ -27,8 +29,8 @@ def started(partner=None, first="agent", **arguments):
 
 
 def test_scenarios_follow_the_papers_rules():
-    scenarios = make_scenarios(500, np.random.default_rng(0))
-    assert len(set(scenarios)) == 500
+    scenarios = all_tables()
+    assert len(set(scenarios)) == len(scenarios) > 4000
     for counts, own, other in np.array(scenarios):
         assert 5 <= counts.sum() <= 7 and counts @ own == counts @ other == 10
         assert (own + other).all() and (own * other).any()
@@ -42,8 +44,8 @@ def test_the_papers_files_are_read(tmp_path):
     }
     for name, text in texts.items():
         (tmp_path / name).write_text(text, "utf-8")
-        assert read_scenarios(tmp_path / name) == [SCENARIO]
-    assert read_scenarios(tmp_path) == [SCENARIO]
+        assert read_tables(tmp_path / name) == [SCENARIO]
+    assert read_tables(tmp_path) == [SCENARIO]
     for text, message in [
         ("1 4 2 0 3 2", "two lines"),
         ("1 4 2", "line 1"),
@@ -51,9 +53,9 @@ def test_the_papers_files_are_read(tmp_path):
     ]:
         (tmp_path / "bad.txt").write_text(text)
         with pytest.raises(DialogymError, match=message):
-            read_scenarios(tmp_path / "bad.txt")
+            read_tables(tmp_path / "bad.txt")
     with pytest.raises(DialogymError, match="Cannot read"):
-        read_scenarios(tmp_path / "absent.txt")
+        read_tables(tmp_path / "absent.txt")
 
 
 def test_a_division_is_pareto_optimal_if_the_agent_has_the_book_and_no_hat():
@@ -190,16 +192,12 @@ def test_the_bargainer_gives_way_slowly_and_keeps_its_word():
 
 
 def test_two_bargainers_mostly_agree_and_the_seed_says_who_opens():
-    games = Negotiations()
-    games.reset([*map(opening, make_scenarios(60, np.random.default_rng(0)))], range(60))
-    assert 15 < sum(bool(talk_of(dialogue)) for dialogue in games.dialogues) < 45
-    rewards = np.zeros(60)
-    while slots := games.waiting():
-        dialogues = games.dialogues
-        rewards[slots] += games.say(slots, Bargainer().respond([dialogues[slot] for slot in slots]))
-    figures = games.figures()
+    games = Conversations(Negotiation, Mix(points))
+    played = rollout(Bargainer(), games, games.rules.prompts(None, "")[::60][:60], range(60))
+    assert 15 < sum("You speak first" in each.messages[0]["content"] for each in played) < 45
+    rewards, figures = rewards_of(played), by_name(each.figures for each in played)
     agreed = figures["agreed"] == 1
-    assert agreed.mean() > 0.7 and (rewards == figures["score"]).all() and (rewards == games.terms["points"]).all()
+    assert agreed.mean() > 0.7 and (rewards == figures["score"]).all()
     assert min(figures["score"][agreed].min(), figures["partner_score"][agreed].min()) >= 5
     assert (np.isnan(figures["pareto"]) == ~agreed).all()
 
@@ -225,9 +223,9 @@ def test_a_person_plays_through_chat(monkeypatch, capsys):
     ],
 )
 def test_the_choice_and_the_selection_are_not_speech(turns, answer, spoken):
-    game = Negotiations(turns=2)
-    talk = game.open(Dialogue(opening(SCENARIO), opening(SCENARIO).extras | {"first": "agent"}), 0)
+    game = Negotiation("agent")
+    game.begin(game.prompts([SCENARIO], "")[0], 0, 2)
     for text in [turns[0], answer, *turns[1:], "0 2 3"]:
-        game.take(talk, text)
-    assert talk.ending
-    assert [one["content"] for one in without_moves(talk.dialogue) if one["role"] == "assistant"] == spoken
+        game.add_turn(text)
+    assert game.ending
+    assert [one["content"] for one in game.speech(game.messages) if one["role"] == "assistant"] == spoken

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.agents.held_out import play_held_out
 from dialogym.agents.learner import Learner
 from dialogym.benchmarks.arithmetic import counting, now, peak
 from dialogym.benchmarks.trl_race import WARM_UP, time_trl
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.envs.talks import Talks
+from dialogym.corpus.transcripts import rewards_of
+from dialogym.envs.chat import Chat
+from dialogym.envs.conversations import Conversations
+from dialogym.envs.rollout import play_held_out
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.metrics.significance import Estimate
 from dialogym.models.chat import ChatModel
@@ -30,7 +32,7 @@ def one_question(episodes: Episodes) -> list[bool]:
 def race(resources: Resources, settings: LearnSettings, reward: RewardSpec, progress: Progress) -> dict[str, Any]:
     """Each side trains for `settings.steps` on the corpus's queries. Its first steps and the checks are not timed."""
     train, held_out = (_prompts(resources, split, n) for split, n in (("train", 150), ("test", settings.test_episodes)))
-    talks = Talks(Mix(reward, resources), resources=resources)
+    talks = Conversations(Chat, Mix(reward, resources))
 
     def opened(lora_rank: int | None = None) -> ChatModel:
         seed_stage(settings.seed, "lora")
@@ -39,7 +41,7 @@ def race(resources: Resources, settings: LearnSettings, reward: RewardSpec, prog
 
     def rewards(policy: ChatModel, stage: str) -> np.ndarray:
         progress.start(stage, len(held_out))
-        return np.array([row["reward"] for row in play_held_out(policy, talks, held_out, 1, 0, progress)], float)
+        return rewards_of(play_held_out(policy, talks, held_out, 1, 0, progress))
 
     before, results = rewards(opened(), "Evaluate before training"), {}
     for name, run, lora_rank in (("ours", _ours, settings.lora_rank), ("trl", _theirs, None)):
@@ -61,14 +63,14 @@ def _prompts(resources: Resources, split: str, count: int) -> list[Dialogue]:
 
 
 def _ours(
-    policy: ChatModel, talks: Talks, prompts: list[Dialogue], settings: LearnSettings, progress: Progress
+    policy: ChatModel, talks: Conversations, prompts: list[Dialogue], settings: LearnSettings, progress: Progress
 ) -> tuple[list[float], int, dict[str, float]]:
     """When each step ended, the tokens that the timed ones generated, and more figures."""
     learner, device, steps = Learner(policy, talks, prompts, settings), policy.model.device, []
     with counting(policy.model) as counts:
         for _ in progress.track("Time our trainer", range(settings.steps), settings.steps):
             tied = learner.step()["tied_groups"]
-            steps.append((now(device), sum(len(own[0].ids) for own in learner.played.turns), sum(counts), tied))
+            steps.append((now(device), sum(len(each.turns[0].ids) for each in learner.played), sum(counts), tied))
             counts.clear()
     ends, tokens, operations, ties = map(list, zip(*steps, strict=True))
     most, rate = peak(device, settings.precision), sum(operations[WARM_UP:]) / (ends[-1] - ends[WARM_UP - 1])
@@ -77,7 +79,7 @@ def _ours(
 
 
 def _theirs(
-    policy: ChatModel, talks: Talks, prompts: list[Dialogue], settings: LearnSettings, progress: Progress
+    policy: ChatModel, talks: Conversations, prompts: list[Dialogue], settings: LearnSettings, progress: Progress
 ) -> tuple[list[float], int, dict[str, float]]:
     """TRL trains LoRA weights as peft makes them, inside the policy's model."""
     tokens, score = [], to_trl(talks.reward)

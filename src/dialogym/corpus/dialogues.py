@@ -52,6 +52,8 @@ def closing_tag(text: str) -> str:
 Message = dict[str, Any]
 """`role` is `system`, `user`, `assistant` or `tool`, and `content` is the text."""
 
+CONVERSATION = "conversation_id"
+"""The column that says which conversation a prompt is from."""
 _OTHER_SIDE = {"user": "assistant", "assistant": "user"}
 _TOOL_KEYS = ("tool_calls", "tool_call_id")  # a chat template needs them
 

@@ -1,5 +1,6 @@
 """The one record of a played and scored episode."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,9 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue
+
+PARTNER_FAILED, AGENT_STOPPED = "partner_failed", "agent_stopped"
+"""The endings that are no part of an environment's rules. Each is a figure too."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,10 @@ class Transcript:
     """The reasoning before the last reply."""
     figures: dict[str, float] = field(default_factory=dict)
     """Whatever else was measured. NaN marks a figure that does not apply to this episode."""
+    results: dict[str, Any] = field(default_factory=dict)
+    """What the environment told the reward of the outcome, such as its `score`. `messages.extras` has these too."""
+    partner_error: str = ""
+    """How the partner failed, if it did. The episode is then unscored."""
     turns: list[Turn] = field(default_factory=list, repr=False)
     """The agent's turns as they were sampled. These and `paid` are for a trainer, and are not stored."""
     paid: list[float] = field(default_factory=list, repr=False)
@@ -72,6 +80,7 @@ class Transcript:
             "terms": {name: stored(value) for name, value in self.terms.items()},
             "figures": {name: stored(value) for name, value in self.figures.items()},
             "ending": self.ending,
+            "results": json.loads(json.dumps(self.results, default=_plain)),
         }
 
     @classmethod
@@ -79,11 +88,18 @@ class Transcript:
         def numbers(values: Mapping[str, Any]) -> dict[str, float]:
             return {name: math.nan if value is None else value for name, value in values.items()}
 
-        prompt, figures = prompts[row["prompt"]], numbers(row["figures"])
-        messages, reward = Dialogue(row["conversation"], prompt.extras), row["reward"]
-        ending, cut = row.get("ending", ""), figures["cut_share"] > 0  # version 1 of learn's folder has no ending
+        prompt, results, figures = prompts[row["prompt"]], row.get("results", {}), numbers(row["figures"])
+        if "length" in figures:  # version 1 of learn's folder, which has no ending and no results either
+            figures["tokens"] = figures.pop("length")
         return cls(
-            prompt, messages, math.nan if reward is None else reward, numbers(row["terms"]), ending, cut, "", figures
+            prompt,
+            Dialogue(row["conversation"], prompt.extras | results),
+            reward=math.nan if row["reward"] is None else row["reward"],
+            terms=numbers(row["terms"]),
+            ending=row.get("ending", ""),
+            cut=figures["cut_share"] > 0,
+            figures=figures,
+            results=results,
         )
 
 
@@ -100,3 +116,7 @@ def by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, np.ndarray]:
 
 def stored(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

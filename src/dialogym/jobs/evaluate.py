@@ -8,20 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.corpus.dialogues import Dialogue, split_thought, turns_of
+from dialogym.corpus.dialogues import split_thought, turns_of
 from dialogym.corpus.prompts import read_prompts
-from dialogym.envs.talks import Talks
+from dialogym.envs.chat import Chat
+from dialogym.envs.conversations import Conversations
+from dialogym.envs.rollout import play_held_out
 from dialogym.errors import DialogymError
 from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.jobs.scoring import MOMENTS, Side, read_sides, scored, side_of, with_stored_scores
-from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.policies.server import ServerPolicy
 from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.reports.pages import Report
-from dialogym.rewards.mix import Mix, RewardSpec, open_reward, try_reward
+from dialogym.rewards.mix import Mix, RewardSpec, open_reward
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources, check_judge
 from dialogym.settings import Settings
@@ -32,7 +33,7 @@ from dialogym.verdict.verdict import judge, reward_name
 
 DEFAULT_REWARD = "match"
 _STORED = "stored in reward_before and reward_after"
-_BATCH, _TRIED = 64, 8
+_TRIED = 8
 
 
 def evaluate(
@@ -75,17 +76,21 @@ def evaluate(
         mix, resources = open_reward(shown, **{"reward": DEFAULT_REWARD} | settings)
         check_judge(resources.settings.judge)
         opening = partial(open_policy, device=resources.device, max_new_tokens=max_new_tokens, temperature=temperature)
-        talks = Talks(mix, None, None if partner is None else opening(partner), turns, resources)
+        conversations = Conversations(Chat, mix, None, None if partner is None else opening(partner), turns)
         # Real replies are the better trial of a user's reward, which may look them up.
-        try_reward(mix, [*map(talks.as_scored, asked)], shown, own=not texts)
-        talks.try_partner(asked)
+        conversations.try_rewards(asked, shown, own=not texts)
+        conversations.try_partner(asked)
         sides = {moment: _scored(side, moment, mix, shown) for moment, side in texts.items()}
-        if isinstance(after, ServerPolicy) or (isinstance(after, str) and "://" in after):
-            given["after"] = opening(after)
-            _refuse_silence(ask(given["after"], asked[:_TRIED], [0] * len(asked[:_TRIED])), "after")
-        for moment in MOMENTS:  # with one model in memory at a time
-            if moment not in sides:
-                sides[moment] = _played(opening(given[moment]), moment, talks, asked, seed, shown)
+        for moment, each in given.items():
+            if isinstance(each, ServerPolicy) or (isinstance(each, str) and "://" in each):
+                given[moment] = opening(each)
+                _refuse_silence(ask(given[moment], asked[:_TRIED], [0] * len(asked[:_TRIED])), moment)
+        for moment in (moment for moment in MOMENTS if moment not in texts):  # with one model in memory at a time
+            shown.start(f"Ask the policy from {moment} training", len(asked))
+            played = play_held_out(opening(given[moment]), conversations, asked, 1, seed, shown)
+            if moment == "before":
+                _refuse_silence([text for each in played for text in each.replies[:1]], moment)
+            sides[moment] = Replies.of(played)
         return _report([sides[moment] for moment in MOMENTS], reward_name(mix.terms), resources, shown)
 
 
@@ -142,38 +147,6 @@ def _refuse_silence(texts: Sequence[str], moment: str) -> None:
             f"The policy from {moment} training answered nothing to any of the first {len(texts)} prompts. Check that "
             "it is the right one. If it reasons before it replies, raise max_new_tokens."
         )
-
-
-def _turns(policy: Policy, dialogues: list[Dialogue], seeds: list[int]) -> dict[str, Any]:
-    """The arguments of `Talks.say`. Only a local model tells of its reasoning and of the cap."""
-    if not isinstance(policy, ChatModel):
-        return {"texts": ask(policy, dialogues, seeds)}
-    texts, thoughts, cut = zip(*((t.text, t.thought, t.is_cut) for t in policy.turns(dialogues, seeds)), strict=True)
-    return {"texts": texts, "thoughts": thoughts, "cut": cut}
-
-
-def _played(policy: Policy, moment: str, talks: Talks, prompts: list[Dialogue], seed: int, shown: Progress) -> Replies:
-    """Every policy has the same chance at a prompt's turn, and so has the partner."""
-    seeds = np.random.default_rng(seed).integers(2**31, size=(len(prompts), talks.turns + 1))
-    rewards, conversations, terms, failed = np.zeros(len(prompts)), [], [], []
-    shown.start(f"Ask the policy from {moment} training", len(prompts))
-    for start in range(0, len(prompts), _BATCH):
-        part = slice(start, start + _BATCH)
-        talks.reset(prompts[part], seeds[part, -1].tolist())
-        while slots := talks.waiting():
-            dialogues, turn = talks.dialogues, talks.slots[slots[0]].turns
-            said = _turns(policy, [dialogues[slot] for slot in slots], seeds[part][slots, turn].tolist())
-            if (moment, start, turn) == ("before", 0, 0):
-                _refuse_silence(said["texts"], moment)
-            rewards[part][slots] += talks.say(slots, **said)
-        conversations += talks.dialogues
-        terms.append(talks.terms)
-        failed += [bool(talk.error) for talk in talks.slots]
-        shown.advance(len(talks.slots))
-    joined = {name: np.concatenate([batch[name] for batch in terms]) for name in terms[0]}
-    return Replies(
-        prompts, conversations, rewards, joined, partner_failed=np.array(failed, float) if talks.turns > 1 else None
-    )
 
 
 def _report(

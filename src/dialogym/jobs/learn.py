@@ -4,33 +4,36 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Mapping
-from itertools import groupby
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from dialogym import processes
-from dialogym.agents.held_out import Row, judge_measured, play_held_out, replies_of, sample_of, shown
 from dialogym.agents.learner import Learner
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import Transcript
+from dialogym.envs.negotiation.imitation import SmallNegotiator
+from dialogym.envs.rollout import check_partner, play_held_out
+from dialogym.envs.scenario import Scenario, open_scenario
 from dialogym.errors import DialogymError
-from dialogym.files import read_json, read_manifest, write_json, write_manifest
+from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, launch
-from dialogym.jobs.learn_settings import LearnSettings
-from dialogym.jobs.learn_setup import Setup
+from dialogym.jobs.learn_report import Measured, shown, spoken, write_report
+from dialogym.jobs.learn_settings import NEGOTIATION, LearnSettings
+from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.turns import Trainable
 from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
-from dialogym.progress import Progress
+from dialogym.progress import SILENT, Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
+from dialogym.rewards.watch import Watch
 from dialogym.runs.checkpoints import RewardedState, StartingRewards
 from dialogym.runs.folder import START, RunFolder
-from dialogym.runs.resources import Resources, check_judge
-from dialogym.verdict.opinion import add_opinion
-from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
+from dialogym.runs.resources import check_judge
+from dialogym.verdict.verdict import LIVE_ERRORS, judge
 
 FORMAT_VERSION = 2
 _MOST_SAMPLES = 8
@@ -47,21 +50,22 @@ def learn(
 ) -> Report:
     """Do what the `learn` command does, and return `report.json` with the run's folder under `"run"`.
 
-    `prompts` and `test_prompts` may be lists, `partner` any policy, and `turn_reward` anything that `reward` may be.
-    `template` may be a dict of the chat template's keywords.
+    `prompts` and `test_prompts` may be lists, `env` a subclass of `Scenario`, `partner` any policy, and `turn_reward`
+    anything that `reward` may be. `template` may be a dict of the chat template's keywords.
     The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
     """
     options |= {"model": _model_name(model), "prompts": prompts, "reward": reward}
     given = _take_objects(options)
     with launch("learn", options, progress) as start:
-        settings = _settings(start)
+        if start.is_resumed:
+            start.settings(LearnSettings)  # one that differs is refused, even where nothing is left to do
         if not by_first(lambda: start.is_resumed and _is_finished(start)):
-            setup: Setup = resolve_name(settings.setup)(start, settings, given)
-            log = start.begin(settings, lambda path: _fill(path, setup))
+            run = _Run(start, given)
+            log = start.begin(run.settings, run.fill)
             log.note(f"The run's folder is {start.folder.path}.")
             if not by_first(lambda: start.folder.has("trained")):
-                _train(setup, log)
-            by_first(lambda: _write_report(setup, log))
+                run.train(log)
+            by_first(lambda: write_report(run.folder, run.settings, run.conversations, run.prompts.held_out, log))
         return Report(by_first(lambda: read_json(start.folder.part("report.json"))) | {"run": str(start.folder.path)})
 
 
@@ -74,7 +78,8 @@ def load_learned(path: str | Path, stage: str = "after", **options: Any) -> Poli
     folder = _open(path)
     temperature = options.pop("temperature", 0.0)  # the run's own is that of its training
     settings = LearnSettings.resolve(folder.settings(LearnSettings).model_dump(exclude={"device"}), options)
-    policy = resolve_name(settings.setup).load(folder, settings, stage)
+    part = "trained" if stage == "after" else START if settings.continue_from else ""
+    policy: Any = (SmallNegotiator if settings.data else ChatStudent).load(folder, settings, part)
     policy.temperature = temperature
     return policy
 
@@ -102,10 +107,9 @@ def _model_name(model: Any) -> str | None:
 
 def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
     """Those that are no names. What is left in `options` is what the run's settings can say of them."""
-    names = ("prompts", "test_prompts", "partner")
+    names = ("prompts", "test_prompts", "partner", "env")
     given = {name: options.pop(name) for name in names if not isinstance(options.get(name), str | os.PathLike | None)}
-    if "partner" in given:
-        options["partner"] = spec_of(given["partner"])
+    options |= {name: spec_of(given[name]) for name in ("partner", "env") if name in given}
     if isinstance(options.get("template"), Mapping):
         options["template"] = [
             f"{name}={json.dumps(value, default=str)}" for name, value in options["template"].items()
@@ -116,7 +120,8 @@ def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _settings(start: Launch) -> LearnSettings:
+def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, Callable[[], Scenario]]:
+    """A new run's defaults are its scenario's, whose code is loaded only once the settings that name it are trusted."""
     settings = start.settings(LearnSettings)
     if settings.continue_from and not start.is_resumed:
         earlier = _open(settings.continue_from)
@@ -127,98 +132,119 @@ def _settings(start: Launch) -> LearnSettings:
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
         start.vet(stored, earlier.path / "config.toml")
+    scenario = open_scenario(given.get("env", settings.env))
+    if not (start.is_resumed or settings.continue_from):
+        settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), start.chosen)
+    if settings.data and settings.env != NEGOTIATION:
+        raise DialogymError("--data names people's negotiations, so add --env Negotiation-v0. Or give --prompts.")
+    if settings.model and settings.data:
+        raise DialogymError("--data trains a small model of its own. Leave out either --data or --model.")
+    if not (settings.model or settings.data):
+        other = " Or give people's negotiations as --data DIR." * (settings.env == NEGOTIATION)
+        raise DialogymError(f"Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.{other}")
     pick_device(settings.device)
     check_judge(settings.judge, settings.critic)
     if settings.batch % processes.count():
         raise DialogymError(f"--batch {settings.batch} cannot be shared evenly among {processes.count()} processes.")
     if settings.samples < 2 and settings.algorithm != "ppo":
         raise DialogymError(f"{settings.algorithm} compares a prompt's samples. Give --samples 2 or more, or use ppo.")
-    return settings
+    return settings, scenario
 
 
-def _fill(path: Path, setup: Setup) -> None:
-    write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **setup.pinned)
-    if setup.settings.continue_from:
-        shutil.copytree(
-            _open(setup.settings.continue_from).part("trained"), path / START, copy_function=shutil.copyfile
+class _Run:
+    """The constructor makes every check. A new run has nothing on disk yet."""
+
+    def __init__(self, start: Launch, given: Mapping[str, Any]) -> None:
+        settings, scenario = _settings(start, given)
+        self.folder, self.settings = start.folder, settings
+        self.prompts = Prompts.of_run(start, settings, scenario(), given)
+        self.conversations = open_conversations(start, settings, scenario, given)
+        prompts = self.prompts.train + self.prompts.held_out
+        self.conversations.try_rewards(prompts, start.display)
+        for mix in self.conversations.rewards:
+            mix.watch = Watch()
+        if not settings.data or settings.partner:  # otherwise the partner has yet to be trained
+            self.conversations.try_partner(prompts)
+        earlier = str(start.folder.path) if start.is_resumed else os.path.expanduser(settings.continue_from)
+        with start.display.single("Open the model"):
+            kind = SmallNegotiator if settings.data else ChatStudent
+            self.student: Any = kind(self.folder, settings, self.conversations, prompts, earlier)
+        self._samples = min(math.ceil(settings.test_episodes / len(self.prompts.held_out)), _MOST_SAMPLES)
+
+    def fill(self, path: Path) -> None:
+        write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **self.student.pinned)
+        if earlier := self.settings.continue_from:
+            shutil.copytree(_open(earlier).part("trained"), path / START, copy_function=shutil.copyfile)
+        self.prompts.save(path)
+        self.student.fill(path)
+
+    def train(self, log: Progress) -> None:
+        folder, settings, conversations, policy = (
+            self.folder,
+            self.settings,
+            self.conversations,
+            self.student.policy(log),
         )
-    setup.fill(path)
+        starting = StartingRewards(folder.path, conversations.stateful(), log.note)
+        measured = self._measure(policy, log, "Evaluate before training")
+        self._check_replies(measured.sampled)
+        by_first(lambda: measured.save(folder.path / "before.json"))
+        checked = self.prompts.held_out[: settings.check_queries]
+        before = spoken(conversations, measured.sampled[:: self._samples][: len(checked)])
 
+        def check(now: list[Transcript]) -> dict[str, float]:
+            found = judge(before, now, errors=LIVE_ERRORS)
+            log.warn(found["warnings"])
+            return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
-def _train(setup: Setup, log: Progress) -> None:
-    folder, settings, policy = setup.folder, setup.settings, setup.policy(log)
-    starting = StartingRewards(folder.path, setup.talks.stateful(), log.note)
-    measured = _measure(setup, policy, log, "Evaluate before training")
-    _check_replies(setup, measured["sampled"])
-    by_first(lambda: write_json(folder.path / "before.json", measured))
-    checked = setup.held_out[: settings.check_queries]
-    before = measured["sampled"][:: _samples(setup)][: len(checked)]
+        learner = Learner(policy, conversations, self.prompts.train, settings)
+        state = RewardedState(*learner.stateful(), check(before))
+        for step in log.steps(f"Learn by {settings.algorithm.upper()}", settings.steps, state):
+            figures = conversations.reward.training.during(step - 1, settings.steps, learner.step)
+            if step == 1:
+                starting.keep()
+            state.is_updated = True
+            log.show([shown(learner.played[0])])
+            if step % settings.check_every == 0:
+                figures |= check(spoken(conversations, self._play(policy, checked)))
+            log.log(step, figures | {"episodes": step * settings.batch * settings.samples})
+        del learner, state  # with the optimiser's memory
+        self.student.finish(policy)
+        measured = self._measure(policy, log, "Evaluate after training")
 
-    def check(rows: list[Row]) -> dict[str, float]:
-        found = judge(replies_of(before, checked), replies_of(rows, checked), errors=LIVE_ERRORS)
-        log.warn(found["warnings"])
-        return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
+        def save(partial: Path) -> None:
+            self.student.save(policy, partial)
+            measured.save(partial / "after.json")
 
-    learner = Learner(policy, setup.talks, setup.train, settings)
-    state = RewardedState(*learner.stateful(), check(before))
-    for step in log.steps(f"Learn by {settings.algorithm.upper()}", settings.steps, state):
-        figures = setup.talks.reward.training.during(step - 1, settings.steps, learner.step)
-        if step == 1:
-            starting.keep()
-        state.is_updated = True
-        log.show([shown(learner.played.prompts[0], learner.played.conversations[0])])
-        if step % settings.check_every == 0:
-            figures |= check(play_held_out(policy, setup.talks, checked, 1, settings.seed))
-        log.log(step, figures | {"episodes": step * settings.batch * settings.samples})
-    del learner, state  # with the optimiser's memory
-    setup.finish(policy)
-    measured = _measure(setup, policy, log, "Evaluate after training")
+        by_first(lambda: folder.store("trained", save))
 
-    def save(partial: Path) -> None:
-        setup.save(policy, partial)
-        write_json(partial / "after.json", measured)
+    def _play(
+        self, policy: Trainable, prompts: list[Dialogue], samples: int = 1, log: Progress = SILENT
+    ) -> list[Transcript]:
+        played = play_held_out(policy, self.conversations, prompts, samples, self.settings.seed, log)
+        check_partner(played)
+        return played
 
-    by_first(lambda: folder.store("trained", save))
+    def _measure(self, policy: Trainable, log: Progress, stage: str) -> Measured:
+        prompts = self.prompts.held_out
+        seed_stage(self.settings.seed, "report")
+        log.start(stage, len(prompts) * (self._samples + 1))
+        sampled = self._play(policy, prompts, self._samples, log)
+        policy.temperature = 0.0
+        decoded = self._play(policy, prompts, 1, log)
+        policy.temperature = self.settings.temperature
+        if all(math.isnan(each.reward) for each in sampled):
+            raise DialogymError(
+                "The reward gave None for every held-out episode, so nothing can be measured or learned."
+            )
+        return Measured(sampled, decoded, self.student.figures(policy, prompts, log))
 
-
-def _check_replies(setup: Setup, rows: list[Row]) -> None:
-    """Replies that are all empty earn the same, and teach nothing."""
-    cut = (row for row in rows if row["figures"]["cut_share"])
-    unanswered = sum(not shown(setup.held_out[row["prompt"]], row["conversation"])["response"].strip() for row in cut)
-    if unanswered > _MOST_UNANSWERED * len(rows):
-        raise DialogymError(
-            f"In {unanswered} of {len(rows)} episodes, --max-new-tokens {setup.settings.max_new_tokens} cuts the "
-            "model's reasoning off before any reply, so there is nothing to train on. Raise it: reasoning often takes "
-            "1,000 tokens or more. Or train without thinking, if the model allows that."
-        )
-
-
-def _samples(setup: Setup) -> int:
-    return min(math.ceil(setup.settings.test_episodes / len(setup.held_out)), _MOST_SAMPLES)
-
-
-def _measure(setup: Setup, policy: Trainable, log: Progress, stage: str) -> dict[str, Any]:
-    """Sampled episodes, as in training, and one for each prompt with the policy's likeliest actions."""
-    settings, prompts, samples = setup.settings, setup.held_out, _samples(setup)
-    seed_stage(settings.seed, "report")
-    log.start(stage, len(prompts) * (samples + 1))
-    sampled = play_held_out(policy, setup.talks, prompts, samples, settings.seed, log)
-    policy.temperature = 0.0
-    decoded = play_held_out(policy, setup.talks, prompts, 1, settings.seed, log)
-    policy.temperature = settings.temperature
-    if all(row["reward"] is None for row in sampled):
-        raise DialogymError("The reward gave None for every held-out episode, so nothing can be measured or learned.")
-    return {"sampled": sampled, "decoded": decoded, "figures": setup.figures(policy, log)}
-
-
-def _write_report(setup: Setup, log: Progress) -> None:
-    folder, prompts = setup.folder, setup.held_out
-    before, after = read_json(folder.part("before.json")), read_json(folder.part("trained") / "after.json")
-    report = judge_measured(before, after, prompts) | {"reward": reward_name(setup.talks.named_terms)}
-    if setup.settings.judge:
-        early, late = (replies_of(measured["sampled"], prompts) for measured in (before, after))
-        critic = Resources.open(judge=setup.settings.judge, device=setup.settings.device).named_judge
-        add_opinion(report, critic, early, late, log)
-    sampled = ([*rows] for _, rows in groupby(after["sampled"], lambda row: row["prompt"]))
-    folder.write_samples(map(sample_of, prompts, before["decoded"], after["decoded"], sampled))
-    write_json(folder.path / "report.json", report)
+    def _check_replies(self, played: list[Transcript]) -> None:
+        """Replies that are all empty earn the same, and teach nothing."""
+        unanswered = sum(bool(each.cut) and not shown(each)["response"].strip() for each in played)
+        if unanswered > _MOST_UNANSWERED * len(played):
+            raise DialogymError(
+                f"In {unanswered} of {len(played)} episodes, --max-new-tokens {self.settings.max_new_tokens} cuts the "
+                "model's reasoning off before any reply, so there is nothing to train on. Raise it: reasoning often "
+                "takes 1,000 tokens or more. Or train without thinking, if the model allows that."
+            )

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field, field_validator
 
 from dialogym.agents.settings import LearnerGroup, LearnerSettings
+from dialogym.envs import full_id
 from dialogym.settings import RewardSettings
 
 CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
@@ -21,22 +22,6 @@ _SIZES: dict[str, dict[str, Any]] = {
         "check_every": 100, "check_queries": 256, "checkpoint_seconds": 600.0,
     },
 }  # fmt: skip
-# A game is many turns after a long statement of the rules, so a chat model plays shorter ones, and fewer.
-_GAME_SIZES: dict[str, dict[str, Any]] = {
-    "smoke": {"turns": 2, "test_queries": 4, "test_episodes": 4},
-    "small": {"turns": 4, "steps": 30, "test_queries": 64, "test_episodes": 64},
-    "paper": {"turns": 10},
-}
-_NEGOTIATOR: dict[str, Any] = {
-    "turns": 10, "temperature": 0.5, "max_new_tokens": 32, "algorithm": "rloo", "batch": 16, "samples": 8,
-    "micro_batch": 32, "rate": 1e-3, "anchor": 0.1, "test_queries": 1000, "check_every": 25, "check_queries": 128,
-}  # fmt: skip
-_NEGOTIATOR_SIZES: dict[str, dict[str, Any]] = {
-    "smoke": {"imitation_steps": 150, "steps": 5, "batch": 8, "test_queries": 64},
-    "small": {"steps": 60},
-    # The drift from people's language grows with the steps, so a long run is held more firmly.
-    "paper": {"imitation_steps": 8000, "steps": 500, "batch": 64, "rate": 5e-4, "anchor": 0.2},
-}
 
 
 class ChatGroup(BaseModel):
@@ -49,7 +34,7 @@ class ChatGroup(BaseModel):
     template: list[str] = Field(
         default=[], description="a keyword for the model's chat template, such as enable_thinking=true; may repeat"
     )
-    env: str = Field(default=CHAT, description="Chat-v0 or Negotiation-v0")
+    env: str = Field(default=CHAT, description="Chat-v0, Negotiation-v0, or your own Scenario as file.py:Name")
     data: str = Field(default="", description="in place of a model: people's negotiations, for a small one to imitate")
     imitation_steps: int = Field(default=4000, description="batches of those that it learns from", ge=1, le=10**8)
     turns: int = Field(default=1, description="most turns of the agent in an episode", ge=1, le=100)
@@ -69,10 +54,7 @@ class ChatGroup(BaseModel):
     @field_validator("env")
     @classmethod
     def _full_id(cls, name: str) -> str:
-        full = f"dialogym/{name.removeprefix('dialogym/').removesuffix('-v0')}-v0"
-        if full not in (CHAT, NEGOTIATION):
-            raise ValueError(f"learn trains on {CHAT} and {NEGOTIATION}. For the others, see the cascade command")
-        return full
+        return full_id(name)
 
     @field_validator("template")
     @classmethod
@@ -101,15 +83,4 @@ class LearnSettings(ChatGroup, LearnerSettings, RewardSettings):
         presets: dict[str, Any] = {"rate": LearnerGroup().rate} | _SIZES[chosen.size]
         presets["reward"] = [] if chosen.turn_reward else ["match"]
         presets |= {} if chosen.lora_rank else {"rate": presets["rate"] / 30}
-        if chosen.env == NEGOTIATION:
-            presets |= _NEGOTIATOR | _NEGOTIATOR_SIZES[chosen.size] if chosen.data else _GAME_SIZES[chosen.size]
-            presets["reward"] = ["dialogym.envs.negotiation.game:points"]
         return presets
-
-    @property
-    def setup(self) -> str:
-        """The class that opens the policy, the prompts and the rules."""
-        if self.data:
-            return "dialogym.jobs.learn_negotiation:NegotiatorSetup"
-        is_game = self.env == NEGOTIATION
-        return "dialogym.jobs.learn_negotiation:ChatGameSetup" if is_game else "dialogym.jobs.learn_setup:ChatSetup"

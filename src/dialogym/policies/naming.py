@@ -3,12 +3,12 @@
 import os
 import re
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from dialogym.arguments import parse_call, refuse_url_secrets
 from dialogym.errors import DialogymError
 from dialogym.plugins import load_object, made
+from dialogym.policies import RUN_OPENERS
 from dialogym.policies.policy import FunctionPolicy, Policy
 from dialogym.policies.server import ServerPolicy
 
@@ -21,10 +21,13 @@ def open_policy(
 ) -> Policy:
     """Of a Hugging Face name or folder, a run's folder, `file.py:name`, `MODEL@URL`, a function or a `Policy`.
 
+    None stands for the starter cascade.
     `max_new_tokens` and `temperature` are for a Hugging Face model and a server; a run decodes as it did in its report.
     `server` has more arguments of `ServerPolicy`, and so may the name: `MODEL@URL(key_variable="MY_KEY")`.
     A server is asked for one token, so one that is down fails here.
     """
+    if spec is None:
+        return RUN_OPENERS[0](None, str(device))
     name = os.fspath(spec).strip() if isinstance(spec, str | os.PathLike) else ""
     refuse_url_secrets(name)
     is_code = bool(_CODE.fullmatch(name)) and not os.path.isdir(name)
@@ -44,10 +47,10 @@ def open_policy(
     if name.endswith(".py"):
         raise DialogymError(f"Say which function or class of {name} is the policy, as in {name}:respond.")
     if os.path.isfile(Path(os.path.expanduser(name), "run.json")):
-        # A run may hold any kind of agent, so a higher layer opens it.
-        return resolve_name("dialogym:load")(name, device=str(device))
-    chat_model = resolve_name("dialogym.models.chat:ChatModel")
-    return chat_model.open(name, device=device, max_new_tokens=max_new_tokens, temperature=temperature)
+        return RUN_OPENERS[0](name, str(device))
+    from dialogym.models.chat import ChatModel  # slow to import
+
+    return ChatModel.open(name, device=device, max_new_tokens=max_new_tokens, temperature=temperature)
 
 
 def _as_policy(given: Any) -> Policy:

@@ -27,7 +27,9 @@ _BOTH_SIDES = re.compile(
 )
 
 
-class Scenario(NamedTuple):
+class Table(NamedTuple):
+    """What the paper calls a scenario."""
+
     counts: Share
     """How many books, hats and balls there are."""
     values: Share
@@ -49,17 +51,17 @@ def shares_of(counts: Sequence[int]) -> Iterator[Share]:
 
 
 @lru_cache(2**16)
-def is_pareto(scenario: Scenario, share: Share) -> bool:
+def is_pareto(table: Table, share: Share) -> bool:
     """Whether, when the agent takes `share`, no other division gives one side more and the other no less."""
 
     def points(taken: Share) -> tuple[int, int]:
-        return worth(taken, scenario.values), worth(rest_of(taken, scenario.counts), scenario.partner_values)
+        return worth(taken, table.values), worth(rest_of(taken, table.counts), table.partner_values)
 
     own, other = points(share)
-    return not any(a >= own and b >= other and a + b > own + other for a, b in map(points, shares_of(scenario.counts)))
+    return not any(a >= own and b >= other and a + b > own + other for a, b in map(points, shares_of(table.counts)))
 
 
-def checked_scenario(rows: Sequence[Sequence[int]], place: str = "A scenario") -> Scenario:
+def checked_table(rows: Sequence[Sequence[int]], place: str = "A scenario") -> Table:
     """Of counts, values and the partner's values. The values need not follow the paper's rules."""
     try:
         numbers = np.array(rows)
@@ -70,43 +72,37 @@ def checked_scenario(rows: Sequence[Sequence[int]], place: str = "A scenario") -
             f"{place} needs counts, values and partner_values, each three whole numbers from 0 (for books, hats and "
             f"balls), with at most {MOST_ITEMS} items of a kind. Found {rows!r:.100}."
         )
-    return Scenario(*map(tuple, numbers.tolist()))
+    return Table(*map(tuple, numbers.tolist()))
 
 
 @cache
-def all_scenarios() -> Sequence[Scenario]:
+def all_tables() -> Sequence[Table]:
+    """By the paper's rules, there are 5 to 7 items, and 1 to 4 of each kind. They are worth 10 to each side.
+
+    Every kind is worth something to one side at least, and some kind to both.
+    """
     scenarios = []
     for counts in product(range(1, 5), repeat=3):
         if 5 <= sum(counts) <= 7:
             sides = [values for values in product(range(TOTAL + 1), repeat=3) if worth(counts, values) == TOTAL]
             for own, other in product(sides, repeat=2):
                 if all(map(max, own, other)) and any(map(min, own, other)):
-                    scenarios.append(Scenario(counts, own, other))
+                    scenarios.append(Table(counts, own, other))
     return tuple(scenarios)
 
 
-def make_scenarios(n: int, rng: np.random.Generator) -> list[Scenario]:
-    """Drawn evenly from all that the paper's rules allow, and with no repeat unless `n` is more than there are.
-
-    There are 5 to 7 items, and 1 to 4 of each kind. They are worth 10 to each side. Every kind is worth something
-    to one side at least, and some kind to both.
-    """
-    pool = all_scenarios()
-    return [pool[number] for number in rng.choice(len(pool), n, replace=n > len(pool))]
-
-
-def scenarios_from(source: str | os.PathLike[str] | Iterable[Sequence[Sequence[int]]] | None) -> Sequence[Scenario]:
+def tables_from(source: str | os.PathLike[str] | Iterable[Sequence[Sequence[int]]] | None) -> Sequence[Table]:
     """Of a file or a list; with neither, all that the paper's rules allow."""
     if source is None:
-        return all_scenarios()
+        return all_tables()
     if isinstance(source, str | os.PathLike):
-        return read_scenarios(source)
-    if not (scenarios := tuple(map(checked_scenario, source))):
+        return read_tables(source)
+    if not (scenarios := tuple(map(checked_table, source))):
         raise DialogymError("The list of scenarios is empty. Leave it out, and they are made by the paper's rules.")
     return scenarios
 
 
-def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
+def read_tables(path: str | os.PathLike[str]) -> list[Table]:
     """Of the paper's selfplay.txt, which has a line for each side, or of the folder that holds it.
 
     Its files of dialogues, which have both sides on each line, will do too.
@@ -132,5 +128,5 @@ def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
     for (_, own), (place, other) in zip(sides[::2], sides[1::2], strict=True):
         if own[::2] != other[::2]:
             raise DialogymError(f"{place}: the two sides' counts differ, {own[::2]} and {other[::2]}.")
-        scenarios.append(checked_scenario([own[::2], own[1::2], other[1::2]], place))
+        scenarios.append(checked_table([own[::2], own[1::2], other[1::2]], place))
     return scenarios

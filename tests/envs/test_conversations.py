@@ -8,7 +8,8 @@ import pytest
 
 from dialogym.corpus.dialogues import turns_of
 from dialogym.corpus.prompts import read_prompts
-from dialogym.envs.talks import Talks
+from dialogym.envs.chat import Chat
+from dialogym.envs.conversations import Conversations
 from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
 from dialogym.rewards.episodes import Episodes
@@ -31,21 +32,27 @@ def echo(dialogues):
 
 
 def started(count, turns=3, partner=echo):
-    talks = Talks(Mix((messages, 100)), Mix(letters), open_policy(partner), turns)
+    talks = Conversations(Chat, Mix((messages, 100)), Mix(letters), open_policy(partner), turns)
     talks.reset(read_prompts(["Hi"] * count), range(count))
     return talks
 
 
+def of_each(talks, read):
+    return [read(talks.transcript(slot)) for slot in talks.slots]
+
+
 def test_rewards_come_by_turn_and_at_the_end_and_either_side_can_end_the_talk():
     talks = started(3)
-    before = talks.dialogues
     assert talks.say([0, 1, 2], ["a", "bye <end>", "go"]).tolist() == [1, 203, 202]
-    assert (talks.waiting(), len(before[0])) == ([0], 1)
+    assert talks.waiting() == [0]
     assert [talks.say([0], [text])[0] for text in ("bb", "ccc")] == [2, 603]
-    assert [*map(turns_of, talks.dialogues)] == [["Hi", "a", "a!", "bb", "bb!", "ccc"], ["Hi", "bye"], ["Hi", "go"]]
-    assert [talk.ending for talk in talks.slots] == ["turns", "agent", "partner"]
-    terms = {name: values.tolist() for name, values in talks.terms.items()}
-    assert terms == {"messages": [6, 2, 2], "turn_letters": [6, 3, 2]}
+    said = of_each(talks, lambda each: turns_of(each.messages))
+    assert said == [["Hi", "a", "a!", "bb", "bb!", "ccc"], ["Hi", "bye"], ["Hi", "go"]]
+    assert of_each(talks, lambda each: (len(each.prompt), each.ending, each.reward, each.terms)) == [
+        (1, "turns", 606, {"messages": 6, "turn_letters": 6}),
+        (1, "agent", 203, {"messages": 2, "turn_letters": 3}),
+        (1, "partner", 202, {"messages": 2, "turn_letters": 2}),
+    ]
     with pytest.raises(DialogymError, match="not the agent's turn"):
         talks.say([0], ["more"])
 
@@ -55,16 +62,16 @@ def test_a_partner_that_fails_ends_only_that_episode_which_is_unscored():
     with pytest.warns(UserWarning, match="too long") as caught:
         np.testing.assert_equal(talks.say([0, 1, 2, 3], ["a", "crash", "hush", "b"]), [1, np.nan, np.nan, 1])
     assert (len(caught), talks.waiting()) == (1, [0, 3])
-    assert talks.figures()["partner_failed"].tolist() == [0, 1, 1, 0]
+    assert of_each(talks, lambda each: each.figures["partner_failed"]) == [0, 1, 1, 0]
 
 
 @pytest.mark.filterwarnings("ignore:The partner failed")
 def test_a_partner_that_is_down_is_not_awaited_for_each_episode(monkeypatch):
     waits = []
-    monkeypatch.setattr("dialogym.envs.talks.time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    monkeypatch.setattr("dialogym.envs.conversations.time", SimpleNamespace(monotonic=lambda: sum(waits)))
     talks = started(50, partner=lambda dialogues: waits.append(25) or 1 / 0)
     assert np.isnan(talks.say(range(50), ["a"] * 50)).all()
-    assert len(waits) == 4 and talks.figures()["partner_failed"].all()
+    assert len(waits) == 4 and all(of_each(talks, lambda each: each.figures["partner_failed"]))
 
 
 def test_a_broken_partner_is_found_before_training():
@@ -102,9 +109,10 @@ def test_reasoning_reaches_only_the_reward_and_ends_nothing(opening):
 def test_an_agent_that_cannot_go_on_is_paid_for_what_it_said():
     talks = started(3)
     np.testing.assert_equal(talks.say([0, 2], ["a", "?"]), [1, np.nan])
-    np.testing.assert_equal(talks.end([0, 1]), [200, np.nan])
-    assert turns_of(talks.dialogues[0]) == ["Hi", "a"]
-    assert talks.figures()["agent_stopped"].tolist() == [1, 1, 0]
+    talks.end([0, 1])
+    np.testing.assert_equal(of_each(talks, lambda each: each.reward)[:2], [201, np.nan])
+    assert of_each(talks, lambda each: turns_of(each.messages))[0] == ["Hi", "a"]
+    assert of_each(talks, lambda each: each.figures["agent_stopped"]) == [1, 1, 0]
 
 
 def test_each_side_has_its_own_system_message_and_a_reward_reads_the_farewell():
@@ -133,7 +141,7 @@ def test_a_game_whose_partner_fails_is_unscored_and_not_a_loss():
     env.reset(seed=0)
     *_, truncated, info = env.step("The hats for me?")
     assert (truncated, info["unscored"], info["reward_terms"]) == (True, True, {})
-    assert np.isnan(env.unwrapped.task.talks.figures()["agreed"]).all()
+    assert np.isnan(of_each(env.unwrapped.task.conversations, lambda each: each.figures["agreed"])).all()
 
 
 def test_a_turn_reward_alone_is_all_that_is_paid():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dialogym.envs.negotiation.people import Negotiation, read_negotiations
+from dialogym.envs.negotiation.imitation import Record, read_negotiations
 from dialogym.errors import DialogymError
 
 TALK = "YOU: two hats for me <eos> THEM: sure <eos> YOU: <selection>"
@@ -24,7 +24,7 @@ def test_both_layouts_are_read_and_neither_side_of_a_held_out_talk_is_trained_on
     (tmp_path / "test.txt").write_text(tagged(TALK, "item0=0 item1=2 item2=0 item0=1 item1=0 item2=3"))
     train, validation, test = read_negotiations(tmp_path)
     talk = ((True, "two hats for me"), (False, "sure"), (True, "<selection>"))
-    assert test == [Negotiation((1, 2, 3), (0, 5, 0), (4, 0, 2), talk, (0, 2, 0), False)]
+    assert test == [Record((1, 2, 3), (0, 5, 0), (4, 0, 2), talk, (0, 2, 0), False)]
     assert [(one.share, one.is_refused) for one in train + validation] == [(None, True), (None, False), (None, True)]
 
 

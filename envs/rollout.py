@@ -1,0 +1,91 @@
+"""Playing a policy on a text environment: for training, for held-out checks, for `evaluate` and for TRL."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dialogym import processes
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import Transcript, Turn
+from dialogym.envs.conversations import Conversations
+from dialogym.errors import DialogymError
+from dialogym.models.turns import Trainable
+from dialogym.policies.policy import ask, copied_dialogues
+from dialogym.progress import SILENT, Progress
+
+_BATCH = 64
+
+
+class Player:
+    """Takes the agent's turns with any policy. Only a local model tells of its ids, its reasoning and the cap.
+
+    `earlier` has an episode's turns so far, for a subclass that goes on from their ids.
+    """
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def playing(self, turns: int) -> AbstractContextManager[None]:
+        return self.policy.playing(turns) if isinstance(self.policy, Trainable) else nullcontext()
+
+    def fits(self, dialogue: Dialogue, earlier: Sequence[Turn]) -> bool:
+        return not isinstance(self.policy, Trainable) or self.policy.fits(dialogue)
+
+    def write(self, dialogues: list[Dialogue], seeds: list[int], earlier: list[list[Turn]]) -> Sequence[Turn | str]:
+        if not isinstance(self.policy, Trainable):
+            return ask(self.policy, dialogues, seeds)
+        if system := getattr(self.policy, "system_prompt", ""):  # a run's model keeps the one that it learned with
+            for dialogue in dialogues:
+                dialogue[:0] = [{"role": "system", "content": system}] * (dialogue[0]["role"] != "system")
+        return self.policy.sample(dialogues, seeds)
+
+
+def rollout(
+    policy: Any, conversations: Conversations, prompts: Sequence[Dialogue], seeds: Sequence[int]
+) -> list[Transcript]:
+    """One whole episode of each prompt. It takes all its chance from its seed, the partner's included."""
+    player = policy if isinstance(policy, Player) else Player(policy)
+    conversations.reset(prompts, seeds)
+    with player.playing(conversations.turns):
+        while places := conversations.waiting():
+            slots = [conversations.slots[place] for place in places]
+            dialogues = copied_dialogues([slot.scenario.messages for slot in slots])
+            grown = (each for each in zip(places, slots, dialogues, strict=True) if each[2] != each[1].prompt)
+            if full := [place for place, slot, dialogue in grown if not player.fits(dialogue, slot.turns)]:
+                conversations.end(full)
+                continue
+            # The third number sets the agent's chance apart from the partner's.
+            own = [int(np.random.SeedSequence([slot.seed, len(slot.turns), 1]).generate_state(1)[0]) for slot in slots]
+            conversations.say(places, player.write(dialogues, own, [slot.turns for slot in slots]))
+    return [*map(conversations.transcript, conversations.slots)]
+
+
+def play_held_out(
+    policy: Any,
+    conversations: Conversations,
+    prompts: Sequence[Dialogue],
+    samples: int = 1,
+    seed: int = 0,
+    progress: Progress = SILENT,
+) -> list[Transcript]:
+    """`samples` episodes of each prompt in turn. An episode's chance is the same for every policy and every batch."""
+    episodes = [(prompt, sample) for prompt in range(len(prompts)) for sample in range(samples)]
+    transcripts: list[Transcript] = []
+    for start in range(0, len(episodes), _BATCH):
+        batch = episodes[start : start + _BATCH]
+        mine = processes.share(batch)
+        seeds = [int(np.random.default_rng([seed, *episode]).integers(2**31)) for episode in mine]
+        played = rollout(policy, conversations, [prompts[prompt] for prompt, _ in mine], seeds)
+        transcripts += [each for part in processes.gathered([replace(t, turns=[]) for t in played]) for each in part]
+        progress.advance(len(batch))
+    return transcripts
+
+
+def check_partner(transcripts: Sequence[Transcript]) -> None:
+    """Raise if the partner failed in most of all the processes' episodes."""
+    errors = [error for own in processes.gathered([each.partner_error for each in transcripts]) for error in own]
+    if len(failed := [*filter(None, errors)]) > len(errors) / 2:
+        raise DialogymError(f"The partner failed in {len(failed)} of {len(errors)} episodes: {failed[0].rstrip('.')}.")
