@@ -14,7 +14,7 @@ import pytest
 import dialogym
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 ENVIRONMENTS = [
     f"docs/environments/{page.name}"
     for page in PAGES
@@ -54,9 +54,7 @@ def test_the_tutorial(tmp_path):
         "README.md",
         "docs/environments.md",
         "docs/rewards.md",
-        "docs/policies.md",
-        "docs/extending.md",
-        "docs/conversations.md",
+        "docs/learn.md",
         *ENVIRONMENTS,
     ],
 )
@@ -68,9 +66,10 @@ def test_the_python_examples_run(page):
     assert {"env", "reward", "policy"} & names.keys()
 
 
-def test_the_scenario_of_the_page_on_conversations(tmp_path, monkeypatch, capsys):
+def test_the_travel_agents_conversation(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("travel.py").write_text(blocks(ROOT / "docs/conversations.md", "python")[0])
+    (code,) = (block for block in blocks(ROOT / "docs/learn.md", "python") if "def booked" in block)
+    Path("travel.py").write_text(code)
     runpy.run_path("travel.py", run_name="__main__")
     Path("travel.jsonl").write_text(capsys.readouterr().out)
     names = {"prompts": "travel.jsonl", "reward": "travel.py:booked", "partner": "travel.py:customer"}
@@ -103,7 +102,7 @@ def test_every_name_on_the_api_page_exists():
 
 def test_the_api_page_lists_every_name_that_the_manual_teaches():
     listed = {path for module, name in public_names() for path in (module, f"{module}.{name}")}
-    pages = [page for page in [*PAGES, *ROOT.glob("examples/*.py")] if page.name != "api.md"]
+    pages = [page for page in [*PAGES, *ROOT.glob("examples/*.py")] if page.name not in ("api.md", "CHANGELOG.md")]
     text = "\n".join(page.read_text() for page in pages)
     imports = re.findall(r"from (dialogym[\w.]*) import (\w+(?:, \w+)*)", text)
     taught = {f"{module}.{name}" for module, names in imports for name in names.split(", ")}
