@@ -33,7 +33,7 @@ _LAZY = {
     "train": "dialogym.jobs.cascade",
     "Episodes": "dialogym.rewards.episodes",
     "Policy": "dialogym.policies.policy",
-    "compare": "dialogym.jobs.compare.run",
+    "compare": "dialogym.jobs.compare",
     "evaluate": "dialogym.jobs.evaluate",
     "System": "dialogym.systems.system",
     "Scenario": "dialogym.envs.scenario",

@@ -9,16 +9,16 @@ from typing import Any
 from dialogym.agents.cascade import Cascade, starting_agents
 from dialogym.corpus.dialogues import turns_of
 from dialogym.errors import DialogymError
-from dialogym.jobs.compare.recording import replies_of
-from dialogym.jobs.compare.run import open_system
+from dialogym.jobs.compare import open_system
 from dialogym.jobs.learn import is_learn_run, load_learned
 from dialogym.models.devices import autocast
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, copied_dialogues
 from dialogym.progress import SILENT, Progress
 from dialogym.runs.folder import RunFolder
-from dialogym.runs.records import ComparisonFolder
 from dialogym.runs.resources import Resources
+from dialogym.systems.records import ComparisonFolder
+from dialogym.systems.system import replies_of
 from dialogym.trust import trusting
 
 _BATCH = 128
