@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from dialogym.models.store import Network
+from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.models.network import Network
 from dialogym.models.tokens import MOST_TOKENS
 
 Dialogues = Sequence[Sequence[str]]
@@ -22,12 +23,21 @@ class Critic(Network):
     """How many of a dialogue's last turns it reads."""
     usual_rate: float
     """A learning rate that suits this kind of critic."""
+    longest: int | None = None
+    """The most tokens of a response that it trains on."""
 
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
         """Scores [B, K] of the K candidates of each dialogue, whose last turn is the query.
 
-        With `in_batch`, more columns follow: the scores of other rows' first candidates.
+        With `in_batch`, more columns follow: the scores of other rows' first candidates. Unless a subclass can pair
+        them cheaply, a row meets only that of the row before it.
         """
+        if in_batch:
+            candidates = [[*row, candidates[place - 1][0]] for place, row in enumerate(candidates)]
+        return self.of_candidates(dialogues, candidates).view(len(dialogues), -1)
+
+    def of_candidates(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
+        """The B × K scores, for a subclass that reads each pair anew."""
         raise NotImplementedError
 
     @torch.no_grad()
@@ -44,10 +54,19 @@ class Critic(Network):
         """[B], to take from an agent's scores. Or else it could say anything in the part that is not read."""
         return UNREAD * torch.tensor([*map(self.unread, dialogues, replies)], device=self.device)
 
+
+class WordCritic(Critic):
+    """One that keeps a vocabulary beside its weights."""
+
+    vocabulary: Vocabulary
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self.vocabulary.save(folder)
+
     @classmethod
-    def open(cls, folder: Path) -> "Critic":
-        """Load a critic of this class, with whatever it keeps beside its weights."""
-        raise NotImplementedError
+    def load(cls, folder: Path, **parts: Any) -> Self:
+        return super().load(folder, vocabulary=Vocabulary.load(folder), **parts)
 
 
 def unread_share(text: str, encode: Callable[[str], Sequence[Any]], most: int = MOST_TOKENS) -> float:
@@ -70,6 +89,5 @@ def with_other_rows(own: Tensor, every: Tensor) -> Tensor:
     return torch.cat([own, every.masked_fill(diagonal, -torch.inf)], 1)
 
 
-def with_neighbours(candidates: Dialogues) -> Dialogues:
-    """For `in_batch`, where each pairing is costly: a row meets only the first candidate of the row before it."""
-    return [[*row, candidates[place - 1][0]] for place, row in enumerate(candidates)]
+def paired(dialogues: Dialogues, candidates: Dialogues) -> list[tuple[Sequence[str], str]]:
+    return [(turns, text) for turns, row in zip(dialogues, candidates, strict=True) for text in row]

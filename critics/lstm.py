@@ -1,21 +1,20 @@
 """The critic of Cai et al.: a two-way LSTM and a bilinear score."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD, Vocabulary
-from dialogym.critics.base import Critic, Dialogues, unread_share, with_other_rows
-from dialogym.models.layers import BiEncoder
-from dialogym.models.tokens import MOST_TOKENS, first_occurrences, lengths, pad, trim
+from dialogym.critics.base import Dialogues, WordCritic, unread_share, with_other_rows
+from dialogym.models.network import BiEncoder, by_length, soft_unit
+from dialogym.models.tokens import MOST_TOKENS, encode, first_occurrences, lengths, pad
 from dialogym.models.word_vectors import WordVectors
 
 _GROUP = 64
 
 
-class LstmCritic(Critic):
+class LstmCritic(WordCritic):
     """h_x^T M_D h_q (Cai et al., Eq. 12), where h is the LSTM's last hidden state.
 
     A small LSTM trained for minutes barely sees whether two turns share a topic. The `lexical` critic
@@ -51,7 +50,7 @@ class LstmCritic(Critic):
         return self.to(vectors.device)
 
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
-        queries = pad([self.vocabulary.encode(turns[-1])[-self.max_length :] for turns in dialogues], self.device)
+        queries = encode(self.vocabulary, [turns[-1] for turns in dialogues], self.max_length, self.device)
         texts = [text for row in candidates for text in row]
         # Training cuts long responses to save time. Scoring reads on, or the rest would be free.
         most = self.max_length if self.training else MOST_TOKENS
@@ -78,19 +77,8 @@ class LstmCritic(Critic):
     def _encode(self, batches: Sequence[Tensor]) -> Sequence[Tensor]:
         width = max(batch.shape[1] for batch in batches)
         ids = torch.cat([nn.functional.pad(batch, (0, width - batch.shape[1])) for batch in batches])
-        # On the CPU, half of the work would go on padding unless rows of like length went together.
-        order = lengths(ids).argsort()
-        groups = ids[order].tensor_split(1 + len(ids) // _GROUP if ids.device.type == "cpu" else 1)
-        states = [self.encoder(self.dropout(self.embedding(trim(group))), lengths(group))[1] for group in groups]
-        return self.dropout(torch.cat(states)[order.argsort()]).split([len(batch) for batch in batches])
-
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        self.vocabulary.save(folder)
-
-    @classmethod
-    def open(cls, folder: Path) -> "LstmCritic":
-        return cls.load(folder, vocabulary=Vocabulary.load(folder))
+        states = by_length(lambda rows: self.encoder(self.dropout(self.embedding(rows)), lengths(rows))[1], ids, _GROUP)
+        return self.dropout(states).split([len(batch) for batch in batches])
 
 
 class _Lexical(nn.Module):
@@ -132,5 +120,4 @@ class _Lexical(nn.Module):
 
     def _topic(self, ids: Tensor) -> Tensor:
         weights = self.word_weights[ids] * (ids != PAD)
-        summed = nn.functional.embedding_bag(ids, self.vectors, mode="sum", per_sample_weights=weights)
-        return summed / (summed.square().sum(-1, keepdim=True) + 0.5).sqrt()
+        return soft_unit(nn.functional.embedding_bag(ids, self.vectors, mode="sum", per_sample_weights=weights))

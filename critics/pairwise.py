@@ -2,24 +2,25 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from dialogym.corpus.text import count_words, split_cased, tokenize
-from dialogym.critics.base import Critic, Dialogues, with_neighbours
+from dialogym.critics.base import Critic, Dialogues, paired
 from dialogym.critics.choices import Choices, Reply
+from dialogym.critics.training import fit_critic
 from dialogym.metrics.significance import Draws, Resampling
 from dialogym.metrics.wording import repeated_share
-from dialogym.models.fitting import Batches, fit
+from dialogym.models.fitting import Batches
 from dialogym.models.state import TrainingState
 from dialogym.progress import Progress
 from dialogym.settings import CriticTrainingSettings
@@ -27,6 +28,7 @@ from dialogym.settings import CriticTrainingSettings
 _SLOTS = 2**16
 _MEASURES = 6
 _MEASURE_SCALE = 4.0  # a measure stands for a whole taste, as many words together do, so its weight costs less
+_CHUNK = 64
 
 
 class TasteCritic(Critic):
@@ -50,8 +52,7 @@ class TasteCritic(Critic):
         self._base, self.turns, self.sizes["has_base"] = (base,), base.turns, True
         return self
 
-    def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
-        candidates = with_neighbours(candidates) if in_batch else candidates
+    def of_candidates(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
         return self.add_taste(dialogues, candidates, self.base_scores(dialogues, candidates))
 
     def unread(self, turns: Sequence[str], reply: str) -> float:
@@ -62,7 +63,7 @@ class TasteCritic(Critic):
         return sum((base.to(self.device).score(dialogues, candidates) for base in self._base), nothing)
 
     def add_taste(self, dialogues: Dialogues, candidates: Dialogues, base_scores: Tensor) -> Tensor:
-        pairs = [(turns[-1], text) for turns, row in zip(dialogues, candidates, strict=True) for text in row]
+        pairs = [(turns[-1], text) for turns, text in paired(dialogues, candidates)]
         marks = [_marks(text) for _, text in pairs]
         slots = torch.tensor([slot for own in marks for slot in own], device=self.device)
         starts = slots.new_tensor([0, *accumulate(map(len, marks[:-1]))])
@@ -80,11 +81,6 @@ class TasteCritic(Critic):
         for base in self._base:
             (folder / "base").mkdir(exist_ok=True)
             base.save(folder / "base")
-
-    @classmethod
-    def open(cls, folder: Path) -> "TasteCritic":
-        """Without its base, which `load_critic` adds."""
-        return cls.load(folder)
 
 
 def _marks(text: str) -> list[int]:
@@ -114,17 +110,12 @@ def _measures(query: str, text: str) -> list[float]:
     ]
 
 
-_CHUNK = 64
-
-
-def read_each(
-    read: Callable[[Dialogues, Dialogues], Tensor], replies: Sequence[Reply], stage: str, progress: Progress
-) -> Tensor:
-    """What a frozen model makes of each reply. It may be slow, so it is a stage that resumes."""
+def _base_scores(taste: TasteCritic, replies: Sequence[Reply], progress: Progress) -> Tensor:
+    """Of each reply. The base may be slow, so it is a stage that resumes."""
     found = SimpleNamespace(parts=[])
-    for step in progress.steps(stage, -(-len(replies) // _CHUNK), TrainingState({"found": found}, {})):
-        found.parts.append(read(*_texts(replies[(step - 1) * _CHUNK : step * _CHUNK]))[:, 0].cpu())
-    return torch.cat(found.parts)
+    for step in progress.steps("Read the replies", -(-len(replies) // _CHUNK), TrainingState({"found": found}, {})):
+        found.parts.append(taste.base_scores(*_texts(replies[(step - 1) * _CHUNK : step * _CHUNK]))[:, 0].cpu())
+    return torch.cat(found.parts).to(taste.device)
 
 
 def _texts(replies: Sequence[Reply]) -> tuple[Dialogues, Dialogues]:
@@ -137,7 +128,7 @@ def learn_choices(
     """By the Bradley-Terry loss, −log sigmoid(better − worse). Gives the figures on the held-out pairs."""
     replies, pairs = choices.replies, choices.train
     taste = critic if isinstance(critic, TasteCritic) else None
-    base = read_each(taste.base_scores, replies, "Read the replies", progress).to(critic.device) if taste else None
+    base = _base_scores(taste, replies, progress) if taste else None
     draws = Batches(np.zeros(len(pairs)), settings.critic_batch, rng)
     evidence = len(np.unique(pairs)) / 2  # a rated reply is in many pairs
 
@@ -145,13 +136,11 @@ def learn_choices(
         texts = _texts([replies[place] for place in places])
         return (taste.add_taste(*texts, base[places, None]) if taste and base is not None else critic(*texts))[:, 0]
 
-    def loss() -> Tensor:
-        better, worse = score(pairs[next(draws)].flatten()).view(-1, 2).T
+    def loss(drawn: np.ndarray) -> Tensor:
+        better, worse = score(pairs[drawn].flatten()).view(-1, 2).T
         return softplus(worse - better).mean() + (taste.penalty() / evidence if taste else 0)
 
-    budget: dict[str, Any] = {"steps": settings.critic_steps, "rate": settings.critic_rate}
-    budget |= {"weight_decay": 0.0} if taste else {}
-    fit(critic, loss, draws, stage="Learn the choices", clip_norm=settings.clip_norm, progress=progress, **budget)
+    fit_critic(critic, loss, draws, settings, "Learn the choices", progress, weight_decay=0.0 if taste else 0.05)
 
     scores, wanted = np.zeros(len(replies)), np.unique(choices.held_out)
     parts = np.array_split(wanted, -(-len(wanted) // _CHUNK))
@@ -174,6 +163,6 @@ def agreement(scores: np.ndarray, choices: Choices) -> dict[str, Any]:
     counts = Resampling(max(first.max(), second.max()) + 1).weights
     weights = (drawn[first] * np.where(first == second, 1, drawn[second]) for drawn in counts)
     draws = Draws(np.array([own @ wins / own.sum() if own.any() else np.nan for own in weights]))
-    wilson = stats.binomtest(round(wins.sum()), len(wins)).proportion_ci(method="wilson")
+    wilson = scipy.stats.binomtest(round(wins.sum()), len(wins)).proportion_ci(method="wilson")
     ends = np.clip([*draws.interval, *wilson], 0, 1)
     return {"accuracy": draws.value, "interval": [float(ends.min()), float(ends.max())]}

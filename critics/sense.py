@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +11,41 @@ from torch import Tensor, nn
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import END, PAD, UNK, Vocabulary
-from dialogym.critics.base import Critic, Dialogues, log_share, unread_share, with_other_rows
-from dialogym.critics.negatives import Negatives
+from dialogym.critics.base import Critic, Dialogues, WordCritic, log_share, unread_share, with_other_rows
 from dialogym.critics.training import CriticTraining, dialogues_of, new_lstm_critic
 from dialogym.models.hub import fetch
-from dialogym.models.layers import BiEncoder
+from dialogym.models.network import BiEncoder, by_length, in_chunks, soft_unit
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad, trim
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
 from dialogym.settings import CriticTrainingSettings
 
+LEARNED = {"answer": 0.3, "topic": 0.45, "earlier topic": 0.25, "overlap": 0.2}
+RULES = {"cosine": 0.5, "echo": -4.5}
+"""The fit's terms. These weights and those below are a design, which `docs/results.md` accounts for."""
+_BONUS, _LOOPS, _STEEPNESS, _LEVEL = 4.5, 0.75, 4.0, 0.3
+_NOTHING_NEW = 0.5  # half an echo, since "Tea." does answer "Tea or coffee?"
+_WHOLENESS = 0.3  # a low power, since people's chat often looks broken too
+
+UNFITTING = {"echo": 1.0, "part_echo": 1.0, "query_repetition": 0.5, "keywords": 0.5, "generic": 2.0, "near_miss": 1.0}
+BROKEN = {
+    "splice": 3.0,
+    "swap": 2.5,
+    "stuffing": 1.5,
+    "shuffle": 1.2,
+    "stutter": 1.0,
+    "cut": 0.7,
+    "repetition": 0.3,
+    "keywords": 0.3,
+    "empty": 0.1,
+}
+"""How often each kind of negative is drawn."""
+_GENERATED_SHARE = 0.5
+
 _WORDS, _WIDTH, _CHUNK = 16384, 96, 256
 _LEVELS = 127
+_GROUP, _POOLED, _COUNTED = 96, 32, 4
+_BIGRAM_CODES = 32749  # a prime
 
 
 class Lexicon(nn.Module):
@@ -65,7 +87,7 @@ class Lexicon(nn.Module):
         return nn.functional.normalize(self.sum(ids, self.rarity[ids]), dim=-1)
 
 
-def make_lexicon(corpus: Corpus, vectors: WordVectors, encoder: str, progress: Progress) -> tuple[Vocabulary, Lexicon]:
+def _make_lexicon(corpus: Corpus, vectors: WordVectors, encoder: str, progress: Progress) -> tuple[Vocabulary, Lexicon]:
     """From the corpus's own `vectors`, or from a Hugging Face `encoder`, which also knows the corpus's rarer words."""
     if not encoder:
         return corpus.vocabulary, Lexicon.of(vectors.weight.cpu(), vectors.frequencies.cpu())
@@ -74,31 +96,19 @@ def make_lexicon(corpus: Corpus, vectors: WordVectors, encoder: str, progress: P
     words = [*dict.fromkeys([*map(str.lower, corpus.vocabulary.words), *(word for word, _ in counts.most_common())])]
     words = words[: max(_WORDS, len(corpus.vocabulary))]
     model, tokenizer = fetch(encoder, "encoder")
-    chunks = [words[start : start + _CHUNK] for start in range(0, len(words), _CHUNK)]
-    found = [_encode(model, tokenizer, chunk) for chunk in progress.track("Encode the words", chunks, len(chunks))]
+    found = in_chunks(lambda chunk: _encode(model, tokenizer, chunk), words, _CHUNK, "Encode the words", progress)
     frequencies = torch.tensor([counts[word] for word in words]) / counts.total()
-    return Vocabulary(words[END + 1 :]), Lexicon.of(torch.cat(found), frequencies)
+    return Vocabulary(words[END + 1 :]), Lexicon.of(found, frequencies)
 
 
 @torch.no_grad()
-def _encode(model: Any, tokenizer: Any, words: list[str]) -> Tensor:
+def _encode(model: Any, tokenizer: Any, words: Sequence[str]) -> Tensor:
     """Each word's mean input embedding beside its mean last state, when the encoder reads it alone."""
     batch = tokenizer(words, padding=True, truncation=True, max_length=6, return_tensors="pt")
     real = batch.attention_mask[..., None]
     pieces = ~torch.isin(batch.input_ids, torch.tensor(tokenizer.all_special_ids))[..., None]
     views = model.get_input_embeddings()(batch.input_ids) * pieces, model.eval()(**batch)[0] * real
     return torch.cat([nn.functional.normalize(view.sum(1)) for view in views], 1)
-
-
-LEARNED = {"answer": 0.3, "topic": 0.45, "earlier topic": 0.25, "overlap": 0.2}
-RULES = {"cosine": 0.5, "echo": -4.5}
-"""The fit's terms. These weights and those below are a design, which `docs/results.md` accounts for."""
-_BONUS, _LOOPS, _STEEPNESS, _LEVEL = 4.5, 0.75, 4.0, 0.3
-_NOTHING_NEW = 0.5  # half an echo, since "Tea." does answer "Tea or coffee?"
-_WHOLENESS = 0.3  # a low power, since people's chat often looks broken too
-
-_GROUP, _POOLED, _COUNTED = 96, 32, 4
-_BIGRAM_CODES = 32749  # a prime
 
 
 class Reading(NamedTuple):
@@ -132,7 +142,7 @@ class Contest(NamedTuple):
         return self._replace(candidates=firsts, states=self.states[None, :, 0])
 
 
-class SenseCritic(Critic):
+class SenseCritic(WordCritic):
     """The score is a response's fit, less a penalty for loops, plus a bonus for its sense.
 
     The fit is a weighted sum of `LEARNED` and `RULES`. The learned terms together tell the human response from
@@ -162,6 +172,7 @@ class SenseCritic(Critic):
         super().__init__()
         self.keep_sizes(locals(), "vector_size common_words embedding_size encoder_size max_length dropout")
         self.vocabulary, self.max_length = vocabulary, max_length
+        self.longest = max_length * 4 // 3  # more than an agent can write, so that length is no giveaway
         self.lexicon = Lexicon(len(vocabulary), vector_size)
         self.embedding = nn.Embedding(common_words, embedding_size)
         self.encoder = BiEncoder(embedding_size + min(embedding_size, vector_size), encoder_size)
@@ -259,40 +270,26 @@ class SenseCritic(Critic):
         before = nn.functional.pad(ids, (1, 0))[:, :-1]
         bigrams = ((before * 7919 + ids) % _BIGRAM_CODES + 1) * (before != PAD) * (ids != PAD)
         words = _distinct(ids)
-        summed = self.lexicon.sum(words, self.word_weights[words])
-        return Reading(ids, words, _distinct(bigrams), summed / (summed.square().sum(-1, keepdim=True) + 0.5).sqrt())
+        return Reading(ids, words, _distinct(bigrams), soft_unit(self.lexicon.sum(words, self.word_weights[words])))
 
     def _states(self, texts: Reading) -> Tensor:
         """The LSTM's last states, and after them the other inputs of `soundness`."""
         ids, count = texts.ids, lengths(texts.ids)
-        # On the CPU, half of the work would go on padding unless rows of like length went together.
-        order, read = count.argsort(), []
-        for group in map(trim, ids[order].tensor_split(1 + len(ids) // _GROUP if ids.device.type == "cpu" else 1)):
+
+        def read(group: Tensor) -> Tensor:
             common = self.embedding(group.masked_fill(group >= self.embedding.num_embeddings, UNK))
             fixed = 4 * self.lexicon(group)[..., : self.embedding.embedding_dim]
             states, last = self.encoder(torch.cat([self.dropout(common), fixed], -1), lengths(group))
             signs = self.word_signs(states).relu() * (group != PAD)[..., None]
-            read.append(torch.cat([last, signs.amax(1), signs.sum(1) / lengths(group).clamp(min=1)[:, None]], 1))
+            return torch.cat([last, signs.amax(1), signs.sum(1) / lengths(group).clamp(min=1)[:, None]], 1)
+
         # An LSTM this small does not notice repeats by itself. Past the length that it was trained on, they thin out.
         size = count.clamp(min=1)
         known = size.clamp(max=self.longest)
         again = self.lexicon.rarity[ids].sum(1) - self.lexicon.rarity[texts.words].sum(1)
         repeats = [2 * (each * known / size).tanh() for each in (again, _repeated_bigrams(texts) / 2)]
         counted = [*repeats, 4 * (count - lengths(texts.words)) / size, known.log() - 2]
-        return torch.cat([torch.cat(read)[order.argsort()], torch.stack(counted, 1)], 1)
-
-    @property
-    def longest(self) -> int:
-        """The most tokens of a response in training: more than an agent can write, so that length is no giveaway."""
-        return self.max_length * 4 // 3
-
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        self.vocabulary.save(folder)
-
-    @classmethod
-    def open(cls, folder: Path) -> "SenseCritic":
-        return cls.load(folder, vocabulary=Vocabulary.load(folder))
+        return torch.cat([by_length(read, ids, _GROUP), torch.stack(counted, 1)], 1)
 
 
 def _distinct(ids: Tensor) -> Tensor:
@@ -313,33 +310,11 @@ def _occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
     return in_turn[:, candidates[0]]
 
 
-UNFITTING = {"echo": 1.0, "part_echo": 1.0, "query_repetition": 0.5, "keywords": 0.5, "generic": 2.0, "near_miss": 1.0}
-BROKEN = {
-    "splice": 3.0,
-    "swap": 2.5,
-    "stuffing": 1.5,
-    "shuffle": 1.2,
-    "stutter": 1.0,
-    "cut": 0.7,
-    "repetition": 0.3,
-    "keywords": 0.3,
-    "empty": 0.1,
-}
-"""How often each kind of negative is drawn."""
-_GENERATED_SHARE = 0.5
-
-
 class SenseTraining(CriticTraining):
     """Each pair has `hard_negatives` that do not fit its dialogue, and one that is generated or broken."""
 
     critic: SenseCritic
     neighbours = 4
-
-    def __init__(
-        self, critic: SenseCritic, corpus: Corpus, settings: CriticTrainingSettings, rng: np.random.Generator
-    ) -> None:
-        super().__init__(critic, corpus, settings, "guarded", rng)
-        self._negatives = Negatives(corpus, rng, critic.longest)
 
     def loss(self, pairs: Sequence[int], generated: Sequence[str | None]) -> Tensor:
         critic, negatives = self.critic, self._negatives
@@ -378,7 +353,7 @@ def new_critic(corpus: Corpus, vectors: WordVectors, settings: CriticTrainingSet
     """An untrained critic of the kind that the settings ask for."""
     if not settings.has_sense_critic:
         return new_lstm_critic(corpus, vectors, settings, settings.recipe)
-    vocabulary, lexicon = make_lexicon(corpus, vectors, settings.critic_words, progress)
+    vocabulary, lexicon = _make_lexicon(corpus, vectors, settings.critic_words, progress)
     words, width = vectors.weight.shape
     sizes = (lexicon.codes.shape[1], words, -(-width // 2), settings.critic_size, corpus.max_length)
     return SenseCritic(vocabulary, *sizes, settings.critic_dropout).start_from(lexicon, vectors)
@@ -388,5 +363,5 @@ def training_of(
     critic: Critic, corpus: Corpus, settings: CriticTrainingSettings, rng: np.random.Generator
 ) -> CriticTraining:
     if isinstance(critic, SenseCritic):
-        return SenseTraining(critic, corpus, settings, rng)
+        return SenseTraining(critic, corpus, settings, "guarded", rng)
     return CriticTraining(critic, corpus, settings, settings.recipe, rng)

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from dialogym.critics.base import Critic
-from dialogym.critics.encoders import CrossCritic, TowersCritic
-from dialogym.critics.frozen import FrozenCritic
+from dialogym.critics.encoders import CrossCritic, FrozenCritic, TowersCritic
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.pairwise import TasteCritic
 from dialogym.critics.sense import SenseCritic
@@ -27,7 +26,7 @@ def load_critic(folder: Path) -> Critic:
             f"{folder} is not a Dialogym critic: {reason}. Give strong, a run's folder, or a folder that the "
             "critic command made."
         )
-    critic = _KINDS[found].open(folder)
+    critic = _KINDS[found].load(folder)
     if isinstance(critic, TasteCritic) and critic.sizes["has_base"]:
         return critic.added_to(load_critic(folder / "base"))
     return critic

@@ -1,8 +1,8 @@
 """The strong critic, which is a frozen model from the hub and a few weights of our own, and their fitting."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -14,14 +14,34 @@ from torch.nn.functional import gelu, linear, rms_norm, scaled_dot_product_atten
 
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import join, tokenize
-from dialogym.critics.base import UNREAD, Critic, Dialogues, with_neighbours
+from dialogym.critics.base import UNREAD, Critic, Dialogues, paired
 from dialogym.critics.choices import Reply
-from dialogym.critics.negatives import Negatives
-from dialogym.critics.training import dialogues_of
+from dialogym.critics.training import Negatives, dialogues_of
 from dialogym.metrics.wording import ngrams, repeated_share
 from dialogym.models.hub import fetch, fetch_tokenizer
+from dialogym.models.network import in_chunks, once_each
 from dialogym.models.quantized import Int8Linear, has_fast_int8
 from dialogym.progress import Progress
+
+STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
+PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": UNREAD}
+"""In standard deviations of the probe, for a reply that is wholly so."""
+TURNS = 3
+_CHUNK = 8
+_CONTEXT_WORDS, _FEWEST_WORDS, _MOST_TOKENS = 40, 8, 160
+_BEFORE, _QUESTION = '{} Would B reply "', '"? Yes or no?'
+_DEPTHS = (20 / 24, 22 / 24, 1)
+_CONTRACTIONS = [
+    (re.compile(r"\b(do|does|did|is|are|was|were|would|could|should|have|has|had|ca|wo|ai) ?n[ ']?t\b"), r"\1n't"),
+    (re.compile(r"\b(i) ?(m|ve)\b"), r"\1'\2"),
+    (re.compile(r"\b(you|they)(re|ve)\b"), r"\1'\2"),
+    (re.compile(r"\b(that|what|there)(s)\b"), r"\1'\2"),
+    (re.compile(r"\b(i|you|s?he|it|we|they|that|t?here|what|who|how|where|let) (s|d|ll|re|ve)\b(?!')"), r"\1'\2"),
+]
+_BROKEN = {"splice": 4.0, "swap": 3.0, "stutter": 1.0, "shuffle": 0.5, "echo": 0.5, "generic": 1.0}
+_RIDGE = 4.0
+# Weights are round numbers, since one set of ratings alone would teach its own quirks.
+_PROBES = {"random": 0.6, "statement": 0.25, "broken": 0.25, "rated": 1.0}
 
 
 class PackedEncoder:
@@ -65,20 +85,7 @@ class PackedEncoder:
         return heard.transpose(1, 2).reshape(length, -1)
 
 
-TURNS = 3
-_CONTEXT_WORDS, _FEWEST_WORDS, _MOST_TOKENS = 40, 8, 160
-_BEFORE, _QUESTION = '{} Would B reply "', '"? Yes or no?'
-_DEPTHS = (20 / 24, 22 / 24, 1)
-_CONTRACTIONS = [
-    (re.compile(r"\b(do|does|did|is|are|was|were|would|could|should|have|has|had|ca|wo|ai) ?n[ ']?t\b"), r"\1n't"),
-    (re.compile(r"\b(i) ?(m|ve)\b"), r"\1'\2"),
-    (re.compile(r"\b(you|they)(re|ve)\b"), r"\1'\2"),
-    (re.compile(r"\b(that|what|there)(s)\b"), r"\1'\2"),
-    (re.compile(r"\b(i|you|s?he|it|we|they|that|t?here|what|who|how|where|let) (s|d|ll|re|ve)\b(?!')"), r"\1'\2"),
-]
-
-
-def uniform(text: str) -> str:
+def one_style(text: str) -> str:
     """In one way of writing capitals, spaces, contractions and the last full stop."""
     text = " ".join(tokenize(text.lower()))
     for pattern, spelling in _CONTRACTIONS:
@@ -99,7 +106,7 @@ def script(turns: Sequence[str]) -> str:
     return " ".join(reversed(lines))
 
 
-class Transcripts:
+class T5Reader:
     VIEWS = len(_DEPTHS)
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -107,10 +114,10 @@ class Transcripts:
         self._encoder = PackedEncoder(model, has_fast_int8(self.device))
         self._question = [*self._encode(_QUESTION), tokenizer.eos_token_id]
 
-    def views(self, dialogues: Dialogues, replies: Sequence[str]) -> Tensor:
-        """[replies, VIEWS × width]: the mean of a reply's states in some top layers. All texts are `uniform`."""
-        before = [self._encode(_BEFORE.format(script(turns)))[-_MOST_TOKENS:] for turns in dialogues]
-        said = [self._encode(reply)[:_MOST_TOKENS] for reply in replies]
+    def views(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:
+        """[pairs, VIEWS × width]: the mean of a reply's states in some top layers, for turns and replies `_styled`."""
+        before = [self._encode(_BEFORE.format(script(turns)))[-_MOST_TOKENS:] for turns, _ in pairs]
+        said = [self._encode(reply)[:_MOST_TOKENS] for _, reply in pairs]
         prompts = [start + own + self._question for start, own in zip(before, said, strict=True)]
         layers = [*self._encoder.states(prompts)]
         states = torch.cat([layers[round(depth * (len(layers) - 1))] for depth in _DEPTHS], 1)
@@ -130,12 +137,6 @@ class Transcripts:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
 
 
-STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
-PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": UNREAD}
-"""In standard deviations of the probe, for a reply that is wholly so."""
-CHUNK = 8
-
-
 class StrongCritic(Critic):
     """A linear probe of a model's states, less the `PENALTIES`. Its folder names the model, and does not hold it."""
 
@@ -147,35 +148,32 @@ class StrongCritic(Critic):
         super().__init__()
         self.keep_sizes(locals(), "model")
         config, _ = fetch_tokenizer(model, "t5")
-        self.probe = nn.Linear(Transcripts.VIEWS * config.hidden_size, 1)
+        self.probe = nn.Linear(T5Reader.VIEWS * config.hidden_size, 1)
 
     @property
-    def transcripts(self) -> Transcripts:
+    def reader(self) -> T5Reader:
         return _open(self.sizes["model"], self.device)
 
-    def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
-        candidates = with_neighbours(candidates) if in_batch else candidates
-        heard = [tuple(map(uniform, turns[-TURNS:])) for turns in dialogues]
-        pairs = [(turns, uniform(text)) for turns, row in zip(heard, candidates, strict=True) for text in row]
-        places = {pair: place for place, pair in enumerate(dict.fromkeys(pairs))}
-        distinct, transcripts = [*places], self.transcripts
-        chunks = (zip(*distinct[start : start + CHUNK], strict=True) for start in range(0, len(distinct), CHUNK))
-        probed = self.probe(torch.cat([transcripts.views(*chunk) for chunk in chunks]))[:, 0]
-        faults = probed.new_tensor([(*_copies(turns, reply), transcripts.unreadable(reply)) for turns, reply in places])
-        scores = probed - faults @ probed.new_tensor([*PENALTIES.values()])
-        return scores[[places[pair] for pair in pairs]].view(len(dialogues), -1)
+    def of_candidates(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
+        return once_each(self._of_pairs, _styled(paired(dialogues, candidates)))
 
-    @classmethod
-    def open(cls, folder: Path) -> "StrongCritic":
-        return cls.load(folder)
+    def _of_pairs(self, pairs: list[tuple[Sequence[str], str]]) -> Tensor:
+        probed = self.probe(in_chunks(self.reader.views, pairs, _CHUNK))[:, 0]
+        faults = probed.new_tensor([(*_copies(turns, reply), self.reader.unreadable(reply)) for turns, reply in pairs])
+        return probed - faults @ probed.new_tensor([*PENALTIES.values()])
+
+
+def _styled(pairs: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[str], str]]:
+    style = cache(one_style)  # a dialogue comes once for each of its candidates
+    return [(tuple(map(style, turns[-TURNS:])), style(reply)) for turns, reply in pairs]
 
 
 @lru_cache(maxsize=1)
-def _open(name: str, device: torch.device) -> Transcripts:
+def _open(name: str, device: torch.device) -> T5Reader:
     """Outside the critic, so that the model is not trained, saved or copied with it, and a judge shares it."""
     with torch.random.fork_rng([]):
         model, tokenizer = fetch(name, "t5", "ForTextEncoding")
-    return Transcripts(model.to(device), tokenizer)
+    return T5Reader(model.to(device), tokenizer)
 
 
 def _copies(turns: Sequence[str], reply: str) -> tuple[float, float]:
@@ -191,13 +189,7 @@ def _word_pairs(text: str) -> set[tuple[Hashable, ...]]:
     return set(ngrams([word for word in tokenize(text) if word[0].isalnum()], 2))
 
 
-_BROKEN = {"splice": 4.0, "swap": 3.0, "stutter": 1.0, "shuffle": 0.5, "echo": 0.5, "generic": 1.0}
-_RIDGE = 4.0
-# Weights are round numbers, since one set of ratings alone would teach its own quirks.
-_PROBES = {"random": 0.6, "statement": 0.25, "broken": 0.25, "rated": 1.0}
-
-
-def contests(corpus: Corpus, count: int, seed: int) -> tuple[Dialogues, Dialogues]:
+def wrong_replies(corpus: Corpus, count: int, seed: int) -> tuple[Dialogues, Dialogues]:
     """Dialogues, and for each the human reply, another's, a statement that only looks relevant, and a broken reply.
 
     Pairs are chosen by a hash of their text, so that a small change to the corpus changes few of them.
@@ -221,19 +213,13 @@ def _is_tidy(text: str) -> bool:
 def fit_strong_critic(
     critic: StrongCritic, dialogues: Dialogues, rows: Dialogues, rated: Sequence[Reply], progress: Progress
 ) -> None:
-    """A probe for each kind of wrong reply in the `contests`, and one for the ratings, are added into one.
+    """A probe for each kind in the rows of `wrong_replies`, and one for the ratings, are added into one.
 
     On the rated replies, its mean is 0 and its standard deviation 1.
     """
-
-    def read(stage: str, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:
-        heard, said = [[*map(uniform, turns[-TURNS:])] for turns, _ in pairs], [uniform(text) for _, text in pairs]
-        starts = range(0, len(pairs), CHUNK)
-        tracked = progress.track(stage, starts, len(starts))
-        return torch.cat([critic.transcripts.views(heard[i : i + CHUNK], said[i : i + CHUNK]) for i in tracked])
-
-    made = read("Read the corpus", [(turns, text) for turns, row in zip(dialogues, rows, strict=True) for text in row])
-    views = read("Read the rated replies", [(reply.turns, reply.text) for reply in rated])
+    made = in_chunks(critic.reader.views, _styled(paired(dialogues, rows)), _CHUNK, "Read the corpus", progress)
+    pairs = _styled((reply.turns, reply.text) for reply in rated)
+    views = in_chunks(critic.reader.views, pairs, _CHUNK, "Read the rated replies", progress)
     human, *wrong = made.view(len(rows), -1, made.shape[1]).unbind(1)
     is_human = (torch.arange(2 * len(rows), device=views.device) < len(rows)).float()
     probes = [ridge(torch.cat([human, kind]), is_human) for kind in wrong]

@@ -13,9 +13,8 @@ from dialogym import Episodes
 from dialogym.corpus.text import tokenize
 from dialogym.critics.base import Critic
 from dialogym.critics.lstm import LstmCritic
-from dialogym.critics.negatives import Negatives
 from dialogym.critics.store import load_critic
-from dialogym.critics.training import CriticTraining, measure_critic
+from dialogym.critics.training import CriticTraining, Negatives, measure_critic
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
 from dialogym.rewards.builtin.critic import CriticReward

@@ -9,10 +9,9 @@ import dialogym
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import UNK
 from dialogym.critics.lstm import LstmCritic
-from dialogym.critics.negatives import Negatives
 from dialogym.critics.sense import RULES, SenseCritic
 from dialogym.critics.store import load_critic
-from dialogym.critics.training import dialogues_of
+from dialogym.critics.training import Negatives, dialogues_of
 from dialogym.jobs.critic import train_critic
 from dialogym.jobs.start import make_plan
 from dialogym.progress import Progress

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dialogym.critics.store import load_critic
-from dialogym.critics.strong import STRONG_WEIGHTS, PackedEncoder, StrongCritic, Transcripts, ridge, script, uniform
+from dialogym.critics.strong import STRONG_WEIGHTS, PackedEncoder, StrongCritic, T5Reader, one_style, ridge, script
 from dialogym.errors import DialogymError
 from dialogym.jobs.starter import MODEL, make_strong
 from dialogym.models.hub import fetch
@@ -22,7 +22,7 @@ CANDIDATES = [["Yes, I love tea!", ""], ["So rain it is, Jo.", "tea " * 3000], [
     ["i do n't know , i 'm sorry .", "I don ’ t know,I ’ m sorry", "i dont know, im sorry.", "I DO NT KNOW, I M SORRY"],
 )
 def test_every_corpus_is_read_in_one_style(text):
-    assert uniform(text) == "I don't know, I'm sorry."
+    assert one_style(text) == "I don't know, I'm sorry."
 
 
 def test_a_transcript_keeps_the_end_of_the_dialogue():
@@ -59,9 +59,9 @@ def test_a_large_row_does_not_blur_a_small_one_in_8_bits():
 
 
 def test_what_the_model_cannot_read_is_counted(flan):
-    transcripts = Transcripts(*fetch(flan, "t5", "ForTextEncoding"))
-    assert [*map(transcripts.unreadable, ["I love tea.", "tea 你", "你好"])] == [0, 0.25, 1]
-    assert transcripts.unreadable("tea " * 3000) > 0.9
+    reader = T5Reader(*fetch(flan, "t5", "ForTextEncoding"))
+    assert [*map(reader.unreadable, ["I love tea.", "tea 你", "你好"])] == [0, 0.25, 1]
+    assert reader.unreadable("tea " * 3000) > 0.9
 
 
 def test_another_kind_of_model_is_refused(tiny):
@@ -86,8 +86,8 @@ def test_one_command_makes_a_strong_critic_from_contures_rows_alone(flan, run, t
     critic = load_critic(tmp_path / "c")
     together = critic.score(DIALOGUES, CANDIDATES)
     torch.testing.assert_close(together, critic.score(DIALOGUES, CANDIDATES, chunk=1), atol=1e-2, rtol=0)
-    replies = [uniform(row["response"]) for row in rows]
-    probed = critic.probe(critic.transcripts.views([[uniform(rows[0]["query"])]] * 6, replies))
+    replies = [one_style(row["response"]) for row in rows]
+    probed = critic.probe(critic.reader.views([([one_style(rows[0]["query"])], reply) for reply in replies]))
     assert (probed.mean().item(), probed.std().item()) == pytest.approx((0, 1), abs=1e-3)
     assert probed[:3].sum() > probed[3:].sum()
     assert not torch.allclose(together[1], critic.score([DIALOGUES[1][1:]], CANDIDATES[1:2])[0])

@@ -6,13 +6,12 @@ import torch
 
 import dialogym
 from dialogym.corpus.vocabulary import END, UNK, Vocabulary
-from dialogym.critics.bitext import bitext_loss
 from dialogym.jobs.compare import open_system
 from dialogym.jobs.keywords import keyword_figures, top_words
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
 from dialogym.models.quantized import replacing
-from dialogym.models.response_weight import ResponseWeight
+from dialogym.models.response_weight import ResponseWeight, bitext_loss
 from dialogym.models.rgrw import Rgrw, RgrwState
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress

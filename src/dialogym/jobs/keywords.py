@@ -12,13 +12,12 @@ from dialogym.agents.preparation import check_response_weight
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import split_cased, tokenize
-from dialogym.critics.bitext import train_response_weight
 from dialogym.errors import DialogymError
 from dialogym.files import json_lines, new_folder, read_json, read_text, write_json
 from dialogym.metrics.significance import Draws, Resampling
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.fitting import Batches, fit
-from dialogym.models.response_weight import ResponseWeight
+from dialogym.models.response_weight import ResponseWeight, train_response_weight
 from dialogym.models.tokens import encode, pad
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
@@ -29,6 +28,8 @@ from dialogym.settings import Settings
 from dialogym.systems.ts2s import TransformerGenerator
 
 TOP = 4
+_QUERY, _RESPONSE = "Orange or gold, pick one", "Orange. Easy choice"  # those of the paper's figure
+_COMMON_WORDS = 50
 
 
 def top_words(words: Sequence[str], scores: Sequence[float] | np.ndarray) -> set[str]:
@@ -47,10 +48,6 @@ def keyword_figures(found: Sequence[Collection[str]], wanted: Sequence[Collectio
         "recall": resampling.ratio(100 * hits, right),
         "f1": resampling.ratio(200 * hits, given + right),
     }
-
-
-_QUERY, _RESPONSE = "Orange or gold, pick one", "Orange. Easy choice"  # those of the paper's figure
-_COMMON_WORDS = 50
 
 
 def train_keywords(path: Path, settings: Settings, progress: Progress) -> None:
@@ -128,30 +125,29 @@ def evaluate_keywords(
     common, rng = {word for word, _ in counts.most_common(_COMMON_WORDS)}, np.random.default_rng(0)
     total = counts.total()
 
-    def of_letters(score: Callable[[str, float], float]) -> Callable[[str, float], float]:
-        return lambda word, weight: score(word.lower(), weight) if word.isalpha() else -math.inf
-
-    def of_content(score: Callable[[str, float], float]) -> Callable[[str, float], float]:
-        return of_letters(
-            lambda word, weight: score(word, weight) if len(word) > 2 and word not in common else -math.inf
-        )
+    def is_content(word: str) -> bool:
+        return word.isalpha() and len(word) > 2 and word not in common
 
     def length_and_rarity(word: str) -> float:
         return len(word) * math.log((total + 2) / (counts[word] + 1))
 
-    ways: dict[str, Callable[[str, float], float]] = {
-        "response weight alone (Eq. 4)": lambda _, weight: weight,
-        "  of content words": of_content(lambda _, weight: weight),
-        "  its root × length × rarity": of_content(lambda word, weight: math.sqrt(weight) * length_and_rarity(word)),
-        "rule: random words": lambda *_: rng.random(),
-        "rule: random content words": of_content(lambda *_: rng.random()),
-        "rule: the rarest words": of_letters(lambda word, _: -counts[word]),
-        "rule: the longest words": of_letters(lambda word, _: len(word)),
-        "rule: length × rarity": of_content(lambda word, _: length_and_rarity(word)),
+    # Which words may be chosen, and the score of one from itself and its weight.
+    ways: dict[str, tuple[Callable[[str], bool], Callable[[str, float], float]]] = {
+        "response weight alone (Eq. 4)": (bool, lambda _, weight: weight),
+        "  of content words": (is_content, lambda _, weight: weight),
+        "  its root × length × rarity": (is_content, lambda word, weight: math.sqrt(weight) * length_and_rarity(word)),
+        "rule: random words": (bool, lambda *_: rng.random()),
+        "rule: random content words": (is_content, lambda *_: rng.random()),
+        "rule: the rarest words": (str.isalpha, lambda word, _: -counts[word]),
+        "rule: the longest words": (str.isalpha, lambda word, _: len(word)),
+        "rule: length × rarity": (is_content, lambda word, _: length_and_rarity(word)),
     }
-    weights, results = weight.of_words(texts), {}
-    for name, way in ways.items():
-        found = [top_words(words, [*map(way, words, own)]) for words, own in zip(texts, weights, strict=True)]
+    weighed, results = list(zip(texts, weight.of_words(texts), strict=True)), {}
+    for name, (is_allowed, score) in ways.items():
+        found = []
+        for words, weights in weighed:
+            rows = zip(map(str.lower, words), weights, strict=True)
+            found.append(top_words(words, [score(word, own) if is_allowed(word) else -math.inf for word, own in rows]))
         figures = keyword_figures(found, wanted)
         results[name] = {key: draws.value for key, draws in figures.items()} | {"interval": figures["f1"].interval}
     return results

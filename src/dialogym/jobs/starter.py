@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from dialogym.agents.preparation import prepare
 from dialogym.corpus.readers import read_rows
 from dialogym.critics.choices import SCORES, rated
-from dialogym.critics.strong import StrongCritic, contests, fit_strong_critic
+from dialogym.critics.strong import StrongCritic, fit_strong_critic, wrong_replies
 from dialogym.errors import DialogymError
 from dialogym.files import new_folder
 from dialogym.jobs.start import start_run
@@ -21,6 +21,16 @@ from dialogym.settings import RECIPES
 
 MODEL = "google/flan-t5-large"
 _PAIRS = 500
+BUDGETS = {
+    "dropout": 0.15,
+    "masker_steps": 3000,
+    "generator_steps": 8000,
+    "inverse_steps": 1000,
+    "judge_steps": 700,
+    "critic_steps": 2000,
+    "critic_samples": 70000,
+    "critic_words": "sentence-transformers/all-MiniLM-L6-v2",
+}
 
 
 def make_strong(
@@ -34,22 +44,10 @@ def make_strong(
     if not (replies := rated(rows, ratings, resources.settings, Counter())):
         raise DialogymError(f'{ratings} has no rated row whose "corpus" is "conture". Only those may be shipped.')
     critic = StrongCritic(model).to(resources.device)
-    fit_strong_critic(critic, *contests(resources.corpus, pairs, resources.settings.seed), replies, progress)
+    fit_strong_critic(critic, *wrong_replies(resources.corpus, pairs, resources.settings.seed), replies, progress)
     shutil.rmtree(target, ignore_errors=True)
     with new_folder(target, checked=False) as partial:
         critic.save(partial)
-
-
-BUDGETS = {
-    "dropout": 0.15,
-    "masker_steps": 3000,
-    "generator_steps": 8000,
-    "inverse_steps": 1000,
-    "judge_steps": 700,
-    "critic_steps": 2000,
-    "critic_samples": 70000,
-    "critic_words": "sentence-transformers/all-MiniLM-L6-v2",
-}
 
 
 def make_starter(target: Path, options: dict[str, Any], progress: Progress) -> None:

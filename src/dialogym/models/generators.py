@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dialogym.files import format_of
+from dialogym.models.cascade import Generator
 from dialogym.models.causal import CausalLm
-from dialogym.models.generator import Generator
 from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.rgrw import Rgrw
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD
-from dialogym.models.generator import DecoderState, Generator
-from dialogym.models.responder import BANNED, Responder, State
+from dialogym.models.cascade import DecoderState, Generator
+from dialogym.models.network import BANNED, Responder, State
 
 _FROZEN: WeakKeyDictionary[Responder, tuple[Any, "Stepper"]] = WeakKeyDictionary()
 

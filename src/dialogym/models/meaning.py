@@ -13,7 +13,7 @@ from dialogym.corpus.retrieval import QueryRetriever, distinct, occurrences
 from dialogym.corpus.vocabulary import END, PAD
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches, fit
-from dialogym.models.store import Network
+from dialogym.models.network import Network, soft_unit
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import SILENT, Progress
 from dialogym.settings import PretrainerSettings
@@ -21,6 +21,11 @@ from dialogym.settings import PretrainerSettings
 QUERY, RESPONSE = 0, 1
 _BATCH, _RATE = 512, 1e-2
 _GAIN = 3  # unit vectors are too short an input, and too close for a softmax
+MOST_INDEXED = 150_000
+"""Responses. Each query meets them all, so a larger corpus gives a random sample, or it would cost its size squared."""
+_SHARED_WORDS = 2.0  # the most that a response gains by having the query's rare words
+_ECHO = 0.5  # the Jaccard similarity to the query above which a response only repeats it
+_QUERIES, _RESPONSES = 256, 4096  # at a time
 
 
 class Matcher(Network):
@@ -50,8 +55,7 @@ class Matcher(Network):
         words, counts = ids[real], real.sum(1)
         starts = pad(counts.cumsum(0)[:-1], (1, 0))
         topic = embedding_bag(words, self.table, starts, mode="sum", per_sample_weights=self.word_weights[side][words])
-        topic = topic / (topic.square().sum(-1, keepdim=True) + 0.5).sqrt()
-        counts = counts.clamp(min=1)[:, None]
+        topic, counts = soft_unit(topic), counts.clamp(min=1)[:, None]
         mean = embedding_bag(words, self.table, starts, mode="sum") / counts.sqrt()
         ends = self.table[torch.cat([ids[:, :1], ids.gather(1, counts - 1)], 1)].flatten(1)
         kind = self.kinds[side](_GAIN * torch.cat([topic.detach(), mean, ends], 1))
@@ -86,13 +90,6 @@ def train_matcher(
         held_out_loss=lambda: loss(np.random.default_rng(0).permutation(corpus.split("validation"))[:_BATCH]),
     )
     return matcher
-
-
-MOST_INDEXED = 150_000
-"""Responses. Each query meets them all, so a larger corpus gives a random sample, or it would cost its size squared."""
-_SHARED_WORDS = 2.0  # the most that a response gains by having the query's rare words
-_ECHO = 0.5  # the Jaccard similarity to the query above which a response only repeats it
-_QUERIES, _RESPONSES = 256, 4096  # at a time
 
 
 class MeaningRetriever:

@@ -15,10 +15,9 @@ from dialogym.corpus.vocabulary import PAD
 from dialogym.files import read_manifest
 from dialogym.models.hub import context_length, open_shell, save_shell
 from dialogym.models.language import Subwords, TextResponder, gaps, tidy
+from dialogym.models.network import FORMAT_VERSION, State
 from dialogym.models.quantized import Product, fp16_layer, has_fp16, has_int8, int8_layer, screened_logits
-from dialogym.models.responder import State
 from dialogym.models.response_weight import ResponseWeight, split_words
-from dialogym.models.store import FORMAT_VERSION
 from dialogym.models.tokens import pad
 
 _HEAD_SIZE = 64
@@ -166,10 +165,9 @@ class Rgrw(TextResponder):
             return values.flatten(0, 1) if real is None else values.flatten(0, 1).index_select(0, real)
 
         def spread(values: Tensor) -> Tensor:
-            full = (
-                values if real is None else values.new_zeros(batch * count, values.shape[1]).index_copy(0, real, values)
-            )
-            return full.view(batch, count, -1)
+            if real is not None:
+                values = values.new_zeros(batch * count, values.shape[1]).index_copy(0, real, values)
+            return values.view(batch, count, -1)
 
         def attend(queries: Tensor, memory: Tensor, mask: Tensor) -> Tensor:
             # The rows that share a memory attend to it together.
@@ -195,13 +193,13 @@ class Rgrw(TextResponder):
         return self.subwords.shifted(self.decoder.lm_head(features))
 
     def training_products(self) -> Mapping[nn.Module, Product]:
-        """For `narrow.replacing`, where this machine has them: the frozen layers of GPT-2's blocks in 8 bits."""
+        """For `quantized.replacing`, where this machine has them: the frozen layers of GPT-2's blocks in 8 bits."""
         frozen = [layer for layer in self._block_layers() if not layer.weight.requires_grad]
         return {layer: int8_layer(layer.weight, layer.bias) for layer in frozen} if has_int8(self.device) else {}
 
     @torch.no_grad()
     def decoding_products(self) -> Mapping[nn.Module, Product]:
-        """For `narrow.replacing`, while no weight changes. A step for one query is bound by reading the weights."""
+        """For `quantized.replacing`, while no weight changes. A step for one query is bound by reading the weights."""
         head, products = self.decoder.lm_head, {}
         if has_fp16(self.device):
             crosses: Any = self.attentions

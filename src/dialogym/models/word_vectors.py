@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.vocabulary import END, PAD
-from dialogym.models.store import Network
+from dialogym.models.network import Network
 
 VECTOR_NORM = 2.5
 """The length of an agent's word vectors before training."""

@@ -13,7 +13,7 @@ from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import END, PAD, UNK
 from dialogym.errors import DialogymError
 from dialogym.models.devices import uniform
-from dialogym.models.responder import BANNED, Responder
+from dialogym.models.network import BANNED, Responder
 from dialogym.models.tokens import actions_of, pad, trim
 from dialogym.systems.knowledge import WHERE_TO_GET, Fact, TransE
 from dialogym.systems.pointers import KEPT_QUERIES, PointingGenerator, PointingState, PointingSystem, mixture

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dialogym.agents.pretraining import generator_sizes
 from dialogym.models.decoding import search
-from dialogym.models.responder import Responder, State
+from dialogym.models.network import Responder, State
 from dialogym.systems.system import System, SystemReply
 from dialogym.systems.workshop import Batch, Workshop
 

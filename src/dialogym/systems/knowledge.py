@@ -19,7 +19,7 @@ from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 from dialogym.models.fitting import Batches, fit
-from dialogym.models.store import Network
+from dialogym.models.network import Network
 from dialogym.progress import SILENT, Progress
 
 WHERE_TO_GET = (

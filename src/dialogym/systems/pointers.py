@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from dialogym.corpus.text import join, split_cased
 from dialogym.corpus.vocabulary import END, PAD, UNK, Vocabulary
-from dialogym.models.generator import DecoderState, Generator, attend
-from dialogym.models.responder import BANNED, State
+from dialogym.models.cascade import DecoderState, Generator, attend
+from dialogym.models.network import BANNED, State
 from dialogym.models.tokens import pad
 from dialogym.systems.generative import GenerativeSystem
 from dialogym.systems.workshop import Batch, Workshop

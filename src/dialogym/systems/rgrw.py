@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from dialogym.agents.preparation import check_rgrw, ensure, new_rgrw
 from dialogym.corpus.text import split_cased
 from dialogym.corpus.vocabulary import PAD
-from dialogym.critics.bitext import train_response_weight
 from dialogym.models.hub import fetch_tokenizer
 from dialogym.models.quantized import Product, replacing
+from dialogym.models.response_weight import train_response_weight
 from dialogym.models.rgrw import Rgrw, RgrwState
 from dialogym.models.tokens import actions_of
 from dialogym.progress import Progress

@@ -15,9 +15,9 @@ from dialogym.agents.reinforcement import reinforce
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.skeletons import proxy_skeleton, skeleton_text
 from dialogym.corpus.vocabulary import PAD
+from dialogym.models.cascade import DecoderState, Generator, Masker, skeleton_loss
 from dialogym.models.decoding import search
-from dialogym.models.generator import DecoderState, Generator
-from dialogym.models.masker import Masker, skeleton_loss
+from dialogym.models.network import mean_state
 from dialogym.models.tokens import pad, trim
 from dialogym.rewards.mix import parse_terms
 from dialogym.runs.resources import critic_part
@@ -121,8 +121,7 @@ class _Editor(Generator):
 
     def _retrieved_memory(self, states: Tensor, retrieved_response: Tensor) -> list[Tensor]:
         real = retrieved_response != PAD
-        mean = (states * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp(min=1)
-        return [states + self.embedding(retrieved_response) if self.tied else states, real, mean]
+        return [states + self.embedding(retrieved_response) if self.tied else states, real, mean_state(states, real)]
 
 
 @dataclass(frozen=True)

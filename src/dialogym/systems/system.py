@@ -14,7 +14,7 @@ from dialogym.agents.evaluation import SkeletonTest
 from dialogym.corpus.text import fingerprint
 from dialogym.errors import DialogymError
 from dialogym.files import json_lines, read_text
-from dialogym.models.masker import Masker
+from dialogym.models.cascade import Masker
 from dialogym.plugins import load_class
 from dialogym.rewards.files import Row
 from dialogym.systems.records import Queries, SystemRecord

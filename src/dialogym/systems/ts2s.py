@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from dialogym.corpus.vocabulary import END, PAD
 from dialogym.errors import DialogymError
-from dialogym.models.layers import sinusoids
-from dialogym.models.responder import Responder, State
+from dialogym.models.network import Responder, State, sinusoids
 from dialogym.models.tokens import trim
 from dialogym.models.word_vectors import VECTOR_NORM, WordVectors
 from dialogym.settings import PretrainingSettings

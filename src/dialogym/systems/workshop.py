@@ -16,7 +16,7 @@ from dialogym.corpus.text import tokenize
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.meaning import Retriever
-from dialogym.models.store import Network
+from dialogym.models.network import Network
 from dialogym.models.tokens import encode
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
