@@ -1,3 +1,0 @@
-"""Moved; this goes when its importers have followed."""
-
-from dialogym.jobs.compare import compare, open_system  # noqa: F401
