@@ -311,7 +311,11 @@ def _occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
 
 
 class SenseTraining(CriticTraining):
-    """Each pair has `hard_negatives` that do not fit its dialogue, and one that is generated or broken."""
+    """Each pair has `hard_negatives` that do not fit its dialogue, and one that is generated or broken.
+
+    Rare words alone would tell people from a small generator. So samples get unknown words, and some broken responses
+    are stuffed with rare ones.
+    """
 
     critic: SenseCritic
     neighbours = 4

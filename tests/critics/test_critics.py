@@ -17,7 +17,7 @@ from dialogym.critics.store import load_critic
 from dialogym.critics.training import CriticTraining, Negatives, measure_critic
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
-from dialogym.rewards.builtin.critic import CriticReward
+from dialogym.rewards import built_in
 
 DIALOGUES = [["Do you like tea now, Bob?"], ["Do you like rain now, Jo?", "Yes, I love rain today!"], [""]]
 CANDIDATES = [["Yes, I love tea!", ""], ["So rain it is, Jo.", "tea " * 3000], ["No.", "你好"]]
@@ -35,11 +35,10 @@ class Scripted(Critic):
         return torch.tensor([[self.of(text) for text in row] for row in candidates])
 
 
-def test_equation_13_by_hand(resources):
-    reward = CriticReward(resources)
-    reward.critic = Scripted({"generated": math.log(2), "human": math.log(5), "random": 0.0}.get)
+def test_equation_13_by_hand():
+    critic = Scripted({"generated": math.log(2), "human": math.log(5), "random": 0.0}.get)
     episodes = Episodes(queries=["q"], responses=["generated"], references=["human"], random_responses=["random"])
-    assert reward(episodes).item() == pytest.approx(math.log(2 / 8))
+    assert built_in.critic(episodes, critic).item() == pytest.approx(math.log(2 / 8))
 
 
 def test_equation_12_by_hand_and_alone_under_the_paper_recipe(resources):

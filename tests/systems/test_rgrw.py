@@ -15,7 +15,7 @@ from dialogym.models.response_weight import ResponseWeight, bitext_loss
 from dialogym.models.rgrw import Rgrw, RgrwState
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress
-from dialogym.rewards.mix import open_reward
+from dialogym.rewards.mix import Mix
 from dialogym.systems.pointers import CopyGenerator, ExtendedVocabulary
 from dialogym.systems.rgrw import EncodedQueries, SampledLoss, sampled_softmax_loss
 from dialogym.systems.ts2s import TransformerGenerator
@@ -187,7 +187,7 @@ def test_keywords_trains_shows_evaluates_and_rewards(cli, tiny, toy_config, run,
     assert shown.status == 0
     assert "\x1b" not in shown.out
 
-    mix, _ = open_reward(reward="keyword", run=run, response_weight=tmp_path / "weight")
+    mix = Mix("keyword", run=run, response_weight=tmp_path / "weight")
     query = "Do you like jazz now, Ann?"
     echo, topic, filler, empty = mix(dialogym.Episodes(queries=[query] * 4, responses=[query, "Jazz", "Do you", ""]))
     assert (float(echo), float(empty)) == (pytest.approx(1), 0)

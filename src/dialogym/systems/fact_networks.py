@@ -20,6 +20,7 @@ class GenDsNetwork(FactGenerator):
     """GenDS (Zhu et al., 2017): a gate between common words and the dynamic knowledge enquirer.
 
     It knows an entity by its type, and has no vectors of the graph. A fact's type is its relation.
+    The type's vector is added to the linked word's, where the paper replaces it.
     """
 
     kind = "gends"
@@ -67,7 +68,8 @@ class Gends(FactSystem):
 class CcmNetwork(FactGenerator):
     """CCM (Zhou et al., 2018): static graph attention in the encoder, and dynamic graph attention in the decoder.
 
-    Each word of the query has a graph: the facts that are linked to it.
+    Each word of the query has a graph. Unlike the paper's, that has only the candidate facts that are linked to it,
+    and the decoder's input has the triple that its last word came from, in place of its last step's attention.
     """
 
     kind = "ccm"

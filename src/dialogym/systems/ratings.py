@@ -17,7 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from dialogym.corpus.text import join, tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import json_lines, read_text
-from dialogym.runs.records import file_stem
+from dialogym.runs.folder import file_stem
 from dialogym.systems.records import ComparisonFolder
 
 SCALE = {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogym.files import read_manifest, write_manifest
-from dialogym.runs.folder import RunFolder
+from dialogym.runs.folder import RunFolder, file_stem
 from dialogym.settings import Settings
 from dialogym.systems.settings import OWN, CompareSettings
 
@@ -101,8 +101,6 @@ class ComparisonFolder:
         return [*map(self.open, sorted(paths, key=lambda path: int(path.name)))]
 
     def save(self, record: SystemRecord) -> None:
-        from dialogym.runs.records import file_stem
-
         (self.path / "systems").mkdir(exist_ok=True)
         record.place = record.place or 1 + len(list(self.path.glob("systems/*.json")))
         write_manifest(self.path / f"systems/{file_stem(record.name)}.json", "system", FORMAT_VERSION, **asdict(record))

@@ -161,7 +161,10 @@ class RgrwSystem(GenerativeSystem):
         return self._encoded.start(batch.queries) if self._encoded else self.network.start_from(batch.queries, None)
 
     def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
-        """A batch shares the reading of the weights, and so has no need of narrow ones."""
+        """A query alone is decoded with narrow weights, which moves a log-probability by about 0.003.
+
+        A batch shares the reading of the weights, and so has no need of them.
+        """
         with replacing(self._decoding_products if len(queries) == 1 else {}):
             return super().respond(queries)
 

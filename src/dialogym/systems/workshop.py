@@ -20,7 +20,7 @@ from dialogym.models.network import Network
 from dialogym.models.tokens import encode
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
-from dialogym.runs.records import file_stem
+from dialogym.runs.folder import file_stem
 from dialogym.runs.resources import Resources
 from dialogym.systems.knowledge import Graph
 from dialogym.systems.settings import CompareSettings

@@ -16,6 +16,7 @@ from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import display
 from dialogym.runs.folder import (
     RunFolder,
+    file_stem,
     fresh_path,
     is_out_of_space,
     is_resumed,
@@ -24,7 +25,6 @@ from dialogym.runs.folder import (
     write_config,
 )
 from dialogym.runs.log import RunLog
-from dialogym.runs.records import file_stem
 from dialogym.runs.resources import Resources
 from dialogym.settings import with_config
 from dialogym.systems.measuring import measure
