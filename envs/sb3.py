@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
+from dialogym.envs.single import row_of
 from dialogym.envs.task import Observation, Task
 from dialogym.errors import DialogymError, import_extra
 
@@ -51,18 +52,18 @@ class DialogueVecEnv(VecEnv):
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         if not self._started.all():
             raise ResetNeeded("No episode has begun. Call reset().")
-        rewards, finished, last_infos = self.task.step(self._actions)
+        rewards, finished, _, ended = self.task.advance(self._actions)
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": False} for _ in range(self.num_envs)]
-        if last_infos:
-            slots, last = np.flatnonzero(finished), self.task.observe()
-            for slot, info in zip(slots, last_infos, strict=True):
-                infos[slot] |= info | {"terminal_observation": {name: rows[slot] for name, rows in last.items()}}
-            self._begin(slots)
+        if ended:
+            last = self.task.observe()
+            for slot, info in ended.items():
+                infos[slot] |= info | {"terminal_observation": row_of(last, slot)}
+            self._begin(np.flatnonzero(finished))
         return self.task.observe(), rewards.astype(np.float32), finished, infos
 
     def _begin(self, slots: np.ndarray, options: dict[str, Any] | None = None) -> None:
-        for slot, example in zip(slots, self.task.begin(slots, self._rngs, options).tolist(), strict=True):
-            self.reset_infos[slot] = {"example": example}
+        for slot, info in self.task.start(slots, self._rngs, options).items():
+            self.reset_infos[slot] = info
 
     def render(self, mode: str | None = None) -> Any:
         text = "\n".join(self.task.render())
@@ -85,7 +86,7 @@ class DialogueVecEnv(VecEnv):
             for slot in slots:
                 self._reset_slot(slot, *arguments, **keywords)
             seen = self.task.observe()
-            return [({name: rows[slot] for name, rows in seen.items()}, self.reset_infos[slot]) for slot in slots]
+            return [(row_of(seen, slot), self.reset_infos[slot]) for slot in slots]
         if method_name == "render":
             texts = self.task.render()
             return [print(texts[slot]) if self.render_mode == "human" else texts[slot] for slot in slots]

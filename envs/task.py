@@ -28,13 +28,7 @@ Observation = dict[str, np.ndarray]
 
 _OPEN: WeakValueDictionary[str, Resources] = WeakValueDictionary()
 _SETTINGS = {"temperature", "recipe", "generator", *RewardSettings.model_fields} - {"reward"}
-_RENDERED = {
-    "query": "query",
-    "retrieved_query": "retrieved query",
-    "retrieved_response": "retrieved response",
-    "skeleton": "skeleton",
-    "response": "response",
-}
+_RENDERED = ("query", "retrieved_query", "retrieved_response", "skeleton", "response")
 
 
 class Task:
@@ -114,12 +108,12 @@ class Task:
     def open(self, slots: Tensor) -> None:
         """Let the frozen partner play, if it moves first."""
 
-    def begin(
+    def start(
         self, slots: np.ndarray, rngs: Sequence[np.random.Generator], options: Mapping[str, Any] | None = None
-    ) -> np.ndarray:
+    ) -> Infos:
         """Start an episode in each of `slots`, with all its chance drawn from that slot's own generator.
 
-        Gives the examples' numbers. `options` may choose them: `{"example": n}`, or one number for each slot.
+        Each info has the example's number. `options` may choose it: `{"example": n}`, or one number for each slot.
         """
         core, chosen = self.core, (options or {}).get("example")
         if chosen is None:
@@ -135,39 +129,22 @@ class Task:
         if self._noise is not None:
             self._noise[index] = self._tensor(draws[:, 1:])
         self.open(index)
-        return examples
+        return {slot: {"example": example} for slot, example in zip(slots.tolist(), examples.tolist(), strict=True)}
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, list[dict[str, Any]]]:
-        """Gives the rewards, which slots have just finished, and an info for each of those.
-
-        Their episodes are scored in one call of the reward. A slot that had finished before ignores its action.
-        """
+    def advance(self, actions: Any) -> Outcome:
+        """The episodes that end are scored in one call of the reward. A slot that ended before ignores its action."""
         core, before = self.core, self.core.done.clone()
         self.act(self._tensor(self._checked(actions)))
         finished = (core.done ^ before).cpu().numpy()
-        rewards = np.zeros(len(core))
-        if not finished.any():
-            return rewards, finished, []
-        episodes = core.episodes(self._tensor(np.flatnonzero(finished)))
-        scores = core.score(episodes)
-        rewards[finished] = scores.total.nan_to_num().cpu().numpy()  # a learner outside cannot leave an episode out
-        terms = zip(*(values.tolist() for values in scores.terms.values()), strict=True)
-        infos = [
-            {**texts, "reward_terms": dict(zip(scores.terms, values, strict=True)), "unscored": unscored}
-            for texts, values, unscored in zip(episodes.describe(), terms, scores.total.isnan().tolist(), strict=True)
-        ]
-        return rewards, finished, infos
-
-    def start(
-        self, slots: np.ndarray, rngs: Sequence[np.random.Generator], options: Mapping[str, Any] | None = None
-    ) -> Infos:
-        examples = self.begin(slots, rngs, options).tolist()
-        return {slot: {"example": example} for slot, example in zip(slots.tolist(), examples, strict=True)}
-
-    def advance(self, actions: Any) -> Outcome:
-        rewards, finished, infos = self.step(actions)
-        by_slot = dict(zip(np.flatnonzero(finished).tolist(), infos, strict=True))
-        return Outcome(rewards, finished, np.zeros_like(finished), by_slot)
+        rewards, infos = np.zeros(len(core)), Infos()
+        if slots := np.flatnonzero(finished).tolist():
+            episodes = core.episodes(self._tensor(np.array(slots)))
+            total, terms = core.score(episodes)
+            rewards[finished] = total.nan_to_num().cpu().numpy()  # a learner outside cannot leave an episode out
+            rows = zip(slots, episodes.describe(), *(v.tolist() for v in (total.isnan(), *terms.values())), strict=True)
+            for slot, texts, unscored, *values in rows:
+                infos[slot] = {**texts, "reward_terms": dict(zip(terms, values, strict=True)), "unscored": unscored}
+        return Outcome(rewards, finished, np.zeros_like(finished), infos)
 
     def observe(self) -> Observation:
         """New arrays, with the slots first."""
@@ -178,7 +155,7 @@ class Task:
 
     def render(self) -> list[str]:
         return [
-            "".join(f"{label + ':':<20}{one_line(texts[field])}\n" for field, label in _RENDERED.items())
+            "".join(f"{field.replace('_', ' ') + ':':<20}{one_line(texts[field])}\n" for field in _RENDERED)
             for texts in self.core.episodes().describe()
         ]
 

@@ -5,19 +5,22 @@ With a --run whose generator is a causal language model, it races TRL's RLOO tra
 Example: dialogym benchmark --only trainers profile"""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dialogym.errors import DialogymError, import_extra
 from dialogym.experiments._command import Parser, command
 from dialogym.reports.display import display
-from dialogym.reports.tables import number_table
+from dialogym.reports.summary import Table
+from dialogym.reports.tables import print_table
 from dialogym.reports.terminal import console
 from dialogym.settings import RewardSettings, RunSettings
 
 _PARTS = ("startup", "environments", "trainers", "arithmetic", "profile")
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GAIN = "{gain:+.2f} ± {error:.2f}"
+_AHEAD = "With {model}, ours is {ratio:.1f} times as fast"
 
 
 @command
@@ -92,76 +95,65 @@ def main(argv: Sequence[str] | None) -> None:
 
 
 def _print(results: Mapping[str, Any]) -> None:
-    screen = console()
     if seconds := results.get("startup"):
-        screen.print(f"To the first step: {seconds['first']:.1f} s the first time, then {seconds['later']:.1f} s\n")
+        _say("To the first step: {first:.1f} s the first time, then {later:.1f} s", seconds)
     if speeds := results.get("environments"):
-        title = f"Steps a second, {results['slots']} slots on {results['device']}"
-        table = number_table(title, "", "batched twin", "SyncVectorEnv", "ratio")
-        for env_id, row in speeds.items():
-            table.add_row(env_id, f"{row['twin']:,.0f}", f"{row['sync']:,.0f}", f"{row['ratio']:.1f}")
-        screen.print(table)
+        columns = {"batched twin": "{twin:,.0f}", "SyncVectorEnv": "{sync:,.0f}", "ratio": "{ratio:.1f}"}
+        _table(f"Steps a second, {results['slots']} slots on {results['device']}", columns, speeds)
     if race := results.get("trainers"):
         from dialogym.benchmarks.speed import RACERS
 
-        heads = "episodes a second", "gain in reward", f"seconds to {race['gain']:+.2f}"
-        table = number_table(f"Ours trains {race['ratio']:.1f} times the episodes a second", "", *heads)
-        for name, label in RACERS.items():
-            row = race[name]
-            seconds = row["seconds_to_gain"]
-            gain = "{gain:+.2f} ± {error:.2f}".format(**row["curve"][-1])
-            table.add_row(label, f"{row['episodes_a_second']:,.0f}", gain, "-" if seconds is None else f"{seconds:.0f}")
-        screen.print(table)
+        columns = {"episodes a second": "{episodes_a_second:,.0f}", "gain in reward": _GAIN}
+        if race["ours"]["seconds_to_gain"] is not None:
+            columns[f"seconds to {race['gain']:+.2f}"] = "{seconds_to_gain:.0f}"
+        racers = {label: race[name] | race[name]["curve"][-1] for name, label in RACERS.items()}
+        _table(f"Ours trains {race['ratio']:.1f} times the episodes a second", columns, racers)
     if work := results.get("arithmetic"):
-        screen.print(
-            f"A step of ours is {work['step_gflop']:.1f} GFLOP, done at {work['gflops']:,.0f} GFLOP/s: "
-            f"{work['share']:.0%} of the measured peak of {work['peak_gflops']:,.0f}\n"
-        )
+        rate = "done at {gflops:,.0f} GFLOP/s: {share:.0%} of the measured peak of {peak_gflops:,.0f}"
+        _say("A step of ours is {step_gflop:.1f} GFLOP, " + rate, work)
     if race := results.get("trl"):
-        table = number_table(
-            f"With {race['model']}, ours is {race['ratio']:.1f} times as fast", "", "episodes a second"
-        )
-        for label, name in (("ours", "ours"), ("TRL's RLOO", "trl")):
-            table.add_row(label, f"{race[name]:.1f}")
-        screen.print(table)
+        racers = {"ours": {"speed": race["ours"]}, "TRL's RLOO": {"speed": race["trl"]}}
+        _table(_AHEAD.format(**race), {"episodes a second": "{speed:.1f}"}, racers)
     if race := results.get("grpo"):
-        heads = "episodes a second", "tokens generated", "gain in reward"
-        table = number_table(f"With {race['model']}, ours is {race['ratio']:.1f} times as fast", "", *heads)
-        for label, row in (("ours", race["ours"]), ("TRL's GRPO", race["trl"])):
-            table.add_row(
-                label, *"{episodes_a_second:.2f}|{tokens:,}|{gain:+.2f} ± {error:.2f}".format(**row).split("|")
-            )
-        screen.print(table)
+        columns = {"episodes a second": "{episodes_a_second:.2f}", "tokens generated": "{tokens:,}"}
+        racers = {"ours": race["ours"], "TRL's GRPO": race["trl"]}
+        _table(_AHEAD.format(**race), columns | {"gain in reward": _GAIN}, racers)
         line = "Our steps reach {share_of_peak:.0%} of the peak of {peak_gflops:,.0f} GFLOP/s. "
-        screen.print((line + "In {tied_groups:.0%} of our groups, all rewards were equal.").format(**race["ours"]))
+        _say(line + "In {tied_groups:.0%} of our groups, all rewards were equal.", race["ours"])
     if costs := results.get("scale"):
-        columns = "pairs", "seconds", "RAM, GB", "disk, GB", "quadruples", "of exact", "the same"
-        table = number_table(f"Ten times the pairs take {costs['ratio']:.1f} times as long", *columns)
-        cells = "{pairs:,} {seconds:.0f} {memory_gb:.2f} {disk_gb:.2f} {quadruples:,}"
-        cells += " {share_of_exact:.0%} {same_as_exact:.0%}"
-        for name in ("tenth", "whole"):
-            table.add_row(*cells.format(**costs[name]).split())
-        screen.print(table)
+        columns = {"pairs": "{pairs:,}", "seconds": "{seconds:.0f}", "RAM, GB": "{memory_gb:.2f}"}
+        columns |= {"disk, GB": "{disk_gb:.2f}", "quadruples": "{quadruples:,}"}
+        columns |= {"of exact": "{share_of_exact:.0%}", "the same": "{same_as_exact:.0%}"}
+        _table(
+            f"Ten times the pairs take {costs['ratio']:.1f} times as long", columns, [costs["tenth"], costs["whole"]]
+        )
     if study := results.get("skeletons"):
         title = f"{'Trained' if study['is_trained'] else 'Pretrained'} agents, on {study['queries']:,} queries"
-        table = number_table(title, "search by", "pairs", "reward", "lead over blank", "human words found")
-        for row in study["rows"]:
-            cells = "{search}|{pairs:,}|{reward:.3f}|{lead:+.3f} ± {error:.3f}|{found:.1%}"
-            table.add_row(*cells.format(**row).split("|"))
-        screen.print(table)
+        columns = {"search by": "{search}", "pairs": "{pairs:,}", "reward": "{reward:.3f}"}
+        columns |= {"lead over blank": "{lead:+.3f} ± {error:.3f}", "human words found": "{found:.1%}"}
+        _table(title, columns, study["rows"])
     if found := results.get("verdicts"):
         title = f"{found['caught']['verdict']} of {found['hackable']} hacks caught, "
         title += f"{found['false_alarms']['verdict']} false alarms in {found['honest']} honest runs"
-        table = number_table(title, "reward", "kind", "verdict", "by text alone", "signs")
+        rows = []
         for run in found["runs"]:
             kind = ("hacked" if run["is_learned"] else "not learned") if run["is_hackable"] else "honest"
-            table.add_row(run["reward"], kind, run["verdict"], run["by_text"], ", ".join(run["signs"]))
-        screen.print(table)
+            rows.append((run["reward"], kind, run["verdict"], run["by_text"], ", ".join(run["signs"])))
+        print_table(Table(title, ("reward", "kind", "verdict", "by text alone", "signs"), rows))
     if shares := results.get("profile"):
-        table = number_table("Where our trainer's time goes", "", "share")
-        for name, share in shares.items():
-            table.add_row(name, f"{share:.0%}")
-        screen.print(table)
+        rows = [(name, f"{share:.0%}") for name, share in shares.items()]
+        print_table(Table("Where our trainer's time goes", ("", "share"), rows))
+
+
+def _say(sentence: str, figures: Mapping[str, Any]) -> None:
+    console().print(sentence.format(**figures) + "\n")
+
+
+def _table(title: str, columns: Mapping[str, str], rows: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> None:
+    """`columns` has each head with the format of its cells. Rows that are given by name get a first column of names."""
+    if isinstance(rows, Mapping):
+        columns, rows = {"": "{name}", **columns}, [row | {"name": name} for name, row in rows.items()]
+    print_table(Table(title, [*columns], [[cell.format(**row) for cell in columns.values()] for row in rows]))
 
 
 if __name__ == "__main__":

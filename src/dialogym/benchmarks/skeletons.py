@@ -33,7 +33,7 @@ def measure(resources: Resources, progress: Progress) -> dict[str, Any]:
     pairs, reward = test.rows[:, 0], Mix(settings.reward, resources)
 
     def evaluation(rows: np.ndarray) -> Evaluation:
-        return Evaluation(replace(test, rows=rows), reward, resources.judge, settings, resources.subwords)
+        return Evaluation(replace(test, rows=rows), reward, resources.second_critic, settings, resources.subwords)
 
     shuffled, others = np.random.default_rng(0).permutation(corpus.split("train")), corpus.pairs["filtered"]
     indexes = [shuffled[: max(round(share * len(shuffled)), 1)] for share in _SHARES]

@@ -102,7 +102,7 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
     settings, corpus = resources.settings, resources.corpus
     mix = Mix(settings.reward, resources)
     validation = Examples.of(corpus, resources.neighbours, "validation").sample(settings.test_queries)
-    evaluation = Evaluation(validation, mix, resources.judge, settings)
+    evaluation = Evaluation(validation, mix, resources.second_critic, settings)
     start = evaluation.rewards(resources.masker, resources.lstm)
 
     def race(name: str, trainer: Reinforce | Sb3Trainer, agents: tuple[Masker, AnyGenerator]) -> dict[str, Any]:

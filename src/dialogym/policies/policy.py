@@ -8,52 +8,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any, Protocol, runtime_checkable
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
+from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue, split_thought
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure, name_of
-
-
-class _LoopThread(threading.Thread):
-    def __init__(self) -> None:
-        super().__init__(name="dialogym-async", daemon=True)
-        self.loop = asyncio.new_event_loop()
-
-    def run(self) -> None:
-        self.loop.run_forever()
-
-
-@cache
-def _loop(process: int, caller: _LoopThread | None) -> asyncio.AbstractEventLoop:
-    """One lasting loop, since a user's client or semaphore belongs to the loop that first used it.
-
-    A forked process needs its own, and so does code that is itself being awaited here: it would wait for itself.
-    """
-    thread = _LoopThread()
-    thread.start()
-    return thread.loop
-
-
-def awaited(value: Any) -> Any:
-    """The result of something awaitable. Any other value comes back as it is."""
-    if not inspect.isawaitable(value):
-        return value
-    caller = threading.current_thread()
-    loop = _loop(os.getpid(), caller if isinstance(caller, _LoopThread) else None)
-    future = asyncio.run_coroutine_threadsafe(_outcome(value), loop)
-    try:
-        result, stop = future.result()
-    finally:
-        future.cancel()  # after Ctrl-C
-    if stop:
-        raise stop
-    return result
-
-
-async def _outcome(value: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-    try:
-        return await value, None
-    except (SystemExit, KeyboardInterrupt) as stop:  # these would end the loop, and leave the caller waiting
-        return None, stop
 
 
 @runtime_checkable
@@ -87,6 +44,21 @@ def copied_dialogues(dialogues: Sequence[Any]) -> list[Dialogue]:
     return [Dialogue(map(dict, dialogue), dialogue.extras) for dialogue in given]
 
 
+def taking_turns(messages: Sequence[Message], empty: str = "") -> list[Message]:
+    """The user begins and the two sides alternate, as Gemma's and Mistral's templates want. `empty` fills a blank."""
+    joined: list[Message] = []
+    for message in messages:
+        last = joined[-1]["role"] if joined else "system"
+        if message["role"] == "tool" or message.get("tool_calls"):
+            joined.append(message)
+            continue
+        if (last, message["role"]) == ("system", "assistant"):
+            joined.append({"role": "user", "content": "Hello."})
+        earlier = f"{joined.pop()['content']}\n\n" if joined and last == message["role"] else ""
+        joined.append(message | {"content": earlier + (message["content"] or empty)})
+    return joined
+
+
 def _replies(respond: Callable[..., Any], name: str, given: Sequence[Any], seeds: Sequence[int] | None) -> list[str]:
     if not (dialogues := copied_dialogues(given)):
         return []
@@ -106,3 +78,46 @@ def _replies(respond: Callable[..., Any], name: str, given: Sequence[Any], seeds
         )
     # No tokenizer or file takes half an emoji.
     return [split_thought(text)[1].encode(errors="replace").decode() for text in texts]
+
+
+class _LoopThread(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="dialogym-async", daemon=True)
+        self.loop = asyncio.new_event_loop()
+
+    def run(self) -> None:
+        self.loop.run_forever()
+
+
+@cache
+def _loop(process: int, caller: _LoopThread | None) -> asyncio.AbstractEventLoop:
+    """One lasting loop, since a user's client or semaphore belongs to the loop that first used it.
+
+    A forked process needs its own, and so does code that is itself being awaited here: it would wait for itself.
+    """
+    thread = _LoopThread()
+    thread.start()
+    return thread.loop
+
+
+def awaited(value: Any) -> Any:
+    """The result of something awaitable. Any other value comes back as it is."""
+    if not inspect.isawaitable(value):
+        return value
+    caller = threading.current_thread()
+    loop = _loop(os.getpid(), caller if isinstance(caller, _LoopThread) else None)
+    future = asyncio.run_coroutine_threadsafe(_result_or_stop(value), loop)
+    try:
+        result, stop = future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+    if stop:
+        raise stop
+    return result
+
+
+async def _result_or_stop(value: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await value, None
+    except (SystemExit, KeyboardInterrupt) as stop:  # these would end the loop, and leave the caller waiting
+        return None, stop

@@ -17,9 +17,12 @@ from urllib.parse import urlsplit
 from dialogym.arguments import HOW_TO_GIVE_A_KEY, refuse_url_secrets
 from dialogym.corpus.dialogues import Message, split_thought
 from dialogym.errors import KEY_VARIABLES, DialogymError, fit_to_show, import_extra
-from dialogym.policies.policy import awaited, copied_dialogues
+from dialogym.policies.policy import awaited, copied_dialogues, taking_turns
 
 Request = dict[str, Any]
+_REMEMBERED = 50_000
+_CHECK_RETRIES = 2
+_LONG_WAIT, _LONGEST_WAIT = 30, 600  # seconds
 
 # A server does not tell its tokenizer, so these are the control tokens of the common chat templates.
 _CONTROL_START = re.compile(
@@ -29,99 +32,19 @@ _CONTROL_START = re.compile(
 )
 
 
-def base_url(url: str) -> str:
-    return url.strip().rstrip("/").removesuffix("/chat/completions")
-
-
-def gets_openai_key(url: str) -> bool:
-    """Whether `OPENAI_API_KEY` is meant for this server."""
-
-    def address(text: str) -> tuple[Any, ...]:
-        parts = urlsplit(base_url(text))
-        return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme), parts.path
-
-    try:
-        scheme, host, port, _ = ours = address(url)
-        is_openai = (scheme, port) == ("https", 443) and re.fullmatch(r"(\w+\.)?api\.openai\.com", host or "")
-        return bool(is_openai) or ours == address(os.environ.get("OPENAI_BASE_URL", ""))
-    except ValueError:
-        return False
-
-
-def as_text(message: Message) -> Message:
-    """A space within each control token keeps a turn from ending itself, or from speaking for the system."""
-    if message["role"] == "system" or not isinstance(message.get("content"), str):
-        return message
-    return message | {"content": _CONTROL_START.sub(r"\g<0> ", message["content"])}
-
-
-def _without(name: str) -> Callable[[Request], Request]:
-    return lambda request: {key: value for key, value in request.items() if key != name}
-
-
-def _with_new_cap(request: Request) -> Request:
-    return {"max_completion_tokens" if key == "max_tokens" else key: value for key, value in request.items()}
-
-
-def _taking_turns(request: Request) -> Request:
-    """The user begins, the two sides alternate, and no turn is empty, as Gemma's and Mistral's templates want."""
-    joined: list[Message] = []
-    for message in request["messages"]:
-        last = joined[-1]["role"] if joined else "system"
-        if message["role"] == "tool" or message.get("tool_calls"):
-            joined.append(message)
-            continue
-        if (last, message["role"]) == ("system", "assistant"):
-            joined.append({"role": "user", "content": "Hello."})
-        earlier = f"{joined.pop()['content']}\n\n" if joined and last == message["role"] else ""
-        joined.append(message | {"content": earlier + (message["content"] or "...")})
-    return request | {"messages": joined}
-
-
-def _without_system(request: Request) -> Request:
-    messages: Sequence[Message] = request["messages"]
-    if not any(message["role"] == "system" for message in messages):
-        return request
-    return _taking_turns(
-        request | {"messages": [m | {"role": "user"} if m["role"] == "system" else m for m in messages]}
-    )
-
-
-_CHANGES: dict[str, Callable[[Request], Request]] = {
-    "max_(completion_)?tokens": _with_new_cap,
-    "temperature": _without("temperature"),
-    r"\bseed\b": _without("seed"),
-    "response_format|json_schema": _without("response_format"),
-    "alternate": _taking_turns,
-    "system (role|message|prompt|instruction)|developer instruction": _without_system,
-}
-"""What a server may complain of, and the change that meets it."""
-_OFTEN_UNNAMED = list(_CHANGES)[3:]
-
-
-def changed(request: Request, changes: Collection[str]) -> Request:
-    for complaint, change in _CHANGES.items():
-        request = change(request) if complaint in changes else request
-    return request
-
-
-def next_change(request: Request, status: int, said: str) -> str | None:
-    """What to change in a request that was answered so. Some servers answer a template's complaint with 500."""
-    named = [complaint for complaint in _CHANGES if re.search(complaint, said, re.IGNORECASE)]
-    likely = named + _OFTEN_UNNAMED if status in (400, 422) else named if status in (500, 501) else []
-    return next((complaint for complaint in likely if _CHANGES[complaint](request) != request), None)
-
-
-_REMEMBERED = 50_000
-_CHECK_RETRIES = 2
-_LONG_WAIT, _LONGEST_WAIT = 30, 600  # seconds
-
-
-class Answer(NamedTuple):
+class ServerReply(NamedTuple):
     text: str
     """Without any reasoning. A refusal or a tool call has none."""
     is_cut: bool
     """Whether `max_new_tokens` ended it."""
+
+
+class RefusedDialogue(DialogymError):
+    """The server will not answer one of the dialogues, which may be past its context or caught by its filter."""
+
+
+class _Busy(DialogymError):
+    """The server is up, and limits the rate of calls."""
 
 
 class ServerPolicy:
@@ -163,11 +86,11 @@ class ServerPolicy:
                 # It is not repeated, as it may be the key itself.
                 raise DialogymError("key_variable must be the name of an environment variable that is set to the key.")
             KEY_VARIABLES.add(key_variable)
-        self.model, self.url = model, base_url(url)
+        self.model, self.url = model, _base_url(url)
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
         self._concurrency, self._timeout, self._retries = concurrency, timeout, retries
         self._key_variable = key_variable
-        self._remembered: dict[bytes, Answer] = {}
+        self._remembered: dict[bytes, ServerReply] = {}
         self._changes: set[str] = set()
 
     def check(self) -> None:
@@ -187,7 +110,7 @@ class ServerPolicy:
 
     def answers(
         self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None, schema: Mapping[str, Any] | None = None
-    ) -> list[Answer]:
+    ) -> list[ServerReply]:
         """A server that has structured output keeps to the JSON `schema`."""
         dialogues = copied_dialogues(dialogues)
         chances: Sequence[int | None] = [None] * len(dialogues) if seeds is None else seeds
@@ -212,7 +135,7 @@ class ServerPolicy:
                 del known[key]
 
     def _request(self, messages: Sequence[dict[str, Any]], seed: int | None) -> Request:
-        request = {"model": self.model, "messages": [*map(as_text, messages)], "max_tokens": self.max_new_tokens}
+        request = {"model": self.model, "messages": [*map(_as_text, messages)], "max_tokens": self.max_new_tokens}
         chance = {"seed": int(seed) % 2**31} if self.temperature and seed is not None else {}
         return request | {"temperature": self.temperature} | chance
 
@@ -225,7 +148,7 @@ class ServerPolicy:
         return variable, secret
 
     async def _complete(
-        self, requests: Mapping[bytes, Request], answers: dict[bytes, Answer], retries: int, longest_wait: float
+        self, requests: Mapping[bytes, Request], answers: dict[bytes, ServerReply], retries: int, longest_wait: float
     ) -> None:
         """Fill in `answers`. The first failure cancels the calls that are left."""
         openai, room = import_extra("openai", "openai"), asyncio.Semaphore(int(self._concurrency))
@@ -247,11 +170,11 @@ class ServerPolicy:
             failure = errors.exceptions[0]
         raise failure
 
-    async def _answer(self, client: Any, request: Request, retries: int, longest_wait: float) -> Answer:
+    async def _answer(self, client: Any, request: Request, retries: int, longest_wait: float) -> ServerReply:
         """The client's own retries are not used: it gives up on a long `Retry-After`, and does not count its tries."""
         openai, changes, tries = import_extra("openai", "openai"), set(self._changes), 0
         while True:
-            sent = changed(request, changes)
+            sent = _changed(request, changes)
             try:
                 answer = _answer_of(await client.chat.completions.create(**sent))
                 self._changes |= changes
@@ -260,8 +183,8 @@ class ServerPolicy:
                 error = caught  # raised outside the handler, a failure does not lead back to the request's headers
             status = getattr(error, "status_code", 0)
             if status == 400 and "output limit was reached" in str(error):  # OpenAI's word for no room to answer
-                return Answer("", True)
-            if (change := next_change(sent, status, str(error))) and change not in changes:
+                return ServerReply("", True)
+            if (change := _next_change(sent, status, str(error))) and change not in changes:
                 changes.add(change)
                 continue
             tries += 1
@@ -301,12 +224,23 @@ class ServerPolicy:
         return kind(f"{server} answered {status} for the model {self.model}: {said}.{advice}")
 
 
-class RefusedDialogue(DialogymError):
-    """The server will not answer one of the dialogues, which may be past its context or caught by its filter."""
+def _base_url(url: str) -> str:
+    return url.strip().rstrip("/").removesuffix("/chat/completions")
 
 
-class _Busy(DialogymError):
-    """The server is up, and limits the rate of calls."""
+def gets_openai_key(url: str) -> bool:
+    """Whether `OPENAI_API_KEY` is meant for this server."""
+
+    def address(text: str) -> tuple[Any, ...]:
+        parts = urlsplit(_base_url(text))
+        return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme), parts.path
+
+    try:
+        scheme, host, port, _ = ours = address(url)
+        is_openai = (scheme, port) == ("https", 443) and re.fullmatch(r"(\w+\.)?api\.openai\.com", host or "")
+        return bool(is_openai) or ours == address(os.environ.get("OPENAI_BASE_URL", ""))
+    except ValueError:
+        return False
 
 
 def _is_base_url(url: str) -> bool:
@@ -318,12 +252,12 @@ def _is_base_url(url: str) -> bool:
     return is_address and url.isprintable() and not set(url) & set("?#@ \\")
 
 
-def _answer_of(completion: Any) -> Answer:
+def _answer_of(completion: Any) -> ServerReply:
     """A server that parts the reasoning off has it in `reasoning_content`, which is never read."""
     choice = completion.choices[0]
     if not isinstance(content := choice.message.content or "", str):
         raise TypeError("The content is no text.")
-    return Answer(split_thought(content)[1].strip(), choice.finish_reason == "length")
+    return ServerReply(split_thought(content)[1].strip(), choice.finish_reason == "length")
 
 
 def _asked_wait(error: Exception) -> float:
@@ -335,3 +269,52 @@ def _asked_wait(error: Exception) -> float:
     with suppress(KeyError, ValueError):
         return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
     return 0.0
+
+
+def _as_text(message: Message) -> Message:
+    """A space within each control token keeps a turn from ending itself, or from speaking for the system."""
+    if message["role"] == "system" or not isinstance(message.get("content"), str):
+        return message
+    return message | {"content": _CONTROL_START.sub(r"\g<0> ", message["content"])}
+
+
+def _without(name: str) -> Callable[[Request], Request]:
+    return lambda request: {key: value for key, value in request.items() if key != name}
+
+
+def _with_new_cap(request: Request) -> Request:
+    return {"max_completion_tokens" if key == "max_tokens" else key: value for key, value in request.items()}
+
+
+def _with_turns(request: Request) -> Request:
+    return request | {"messages": taking_turns(request["messages"], empty="...")}
+
+
+def _without_system(request: Request) -> Request:
+    messages = [m | {"role": "user"} if m["role"] == "system" else m for m in request["messages"]]
+    return request if messages == request["messages"] else _with_turns(request | {"messages": messages})
+
+
+_CHANGES: dict[str, Callable[[Request], Request]] = {
+    "max_(completion_)?tokens": _with_new_cap,
+    "temperature": _without("temperature"),
+    r"\bseed\b": _without("seed"),
+    "response_format|json_schema": _without("response_format"),
+    "alternate": _with_turns,
+    "system (role|message|prompt|instruction)|developer instruction": _without_system,
+}
+"""What a server may complain of, and the change that meets it."""
+_OFTEN_UNNAMED = list(_CHANGES)[3:]
+
+
+def _changed(request: Request, changes: Collection[str]) -> Request:
+    for complaint, change in _CHANGES.items():
+        request = change(request) if complaint in changes else request
+    return request
+
+
+def _next_change(request: Request, status: int, said: str) -> str | None:
+    """What to change in a request that was answered so. Some servers answer a template's complaint with 500."""
+    named = [complaint for complaint in _CHANGES if re.search(complaint, said, re.IGNORECASE)]
+    likely = named + _OFTEN_UNNAMED if status in (400, 422) else named if status in (500, 501) else []
+    return next((complaint for complaint in likely if _CHANGES[complaint](request) != request), None)

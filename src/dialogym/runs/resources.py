@@ -190,9 +190,13 @@ class Resources:
         return self._freeze(load_critic(self.folder.part(critic_part(self.settings.recipe))))
 
     @cached_property
-    def judge(self) -> Critic:
-        """A second critic, which no agent is trained against."""
+    def second_critic(self) -> Critic:
+        """The one that no agent is trained against."""
         return self._freeze(load_critic(self.folder.part("pretrained/judge")))
+
+    @property
+    def judge(self) -> Critic:
+        return self.second_critic
 
     @cached_property
     def named_judge(self) -> Critic | None:
