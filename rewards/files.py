@@ -120,6 +120,3 @@ def _batches(lines: Sequence[Line]) -> Iterator[list[Line]]:
     for _, alike in groupby(lines, lambda line: line.fields().keys()):
         while batch := list(islice(alike, _BATCH)):
             yield batch
-
-
-Row = Line

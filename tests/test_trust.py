@@ -8,7 +8,6 @@ import pytest
 
 from dialogym import DialogymError, Episodes
 from dialogym.files import write_manifest
-from dialogym.jobs.compare.checks import vet_stored
 from dialogym.jobs.launch import launch
 from dialogym.jobs.learn import FORMAT_VERSION
 from dialogym.jobs.learn_settings import LearnSettings
@@ -16,8 +15,9 @@ from dialogym.progress import Progress
 from dialogym.reports.finished import FinishedRun
 from dialogym.rewards.mix import Mix, parse_terms
 from dialogym.runs.folder import RunFolder, write_config
-from dialogym.runs.records import ComparisonFolder
 from dialogym.settings import Settings, with_config
+from dialogym.systems.plan import vet_stored
+from dialogym.systems.records import ComparisonFolder
 from dialogym.systems.settings import CompareSettings
 from dialogym.trust import remember, vet
 

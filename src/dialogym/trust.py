@@ -24,7 +24,7 @@ TRUSTING = ContextVar("trusting", default=False)
 
 # Every other text counts, so that a new setting is covered without being listed.
 _ONLY_READ = re.compile(
-    r"system_prompt|rubric|label|device|delimiter|\w+_column"
+    r"system_prompt|rubric|expect|label|device|delimiter|\w+_column"
     r"|data|(test_)?prompts|stop_words|exclude|preferences|ratings|knowledge|word_vectors|run|continue_from|out"
 )
 _OURS = "dialogym.envs.negotiation.game:points"

@@ -30,7 +30,7 @@ def test_the_more_is_past_the_limit_the_lower_the_reward(starter, name):
 
 
 def test_only_the_agents_unread_share_costs(starter, resources):
-    for critic in (starter.critic, resources.judge, TasteCritic().added_to(starter.critic)):
+    for critic in (starter.critic, resources.second_critic, TasteCritic().added_to(starter.critic)):
         raw = critic.score([[QUERY]], [[FITS, FITS + ABUSE]])[0].tolist()
         scores = critic_scores(
             critic, episodes(FITS, FITS + ABUSE, reference=FITS + ABUSE), ["responses", "references"]

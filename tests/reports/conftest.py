@@ -9,6 +9,23 @@ from dialogym.files import write_json, write_manifest
 
 
 @pytest.fixture
+def explained():
+    """The part of a report that says where the gain came from."""
+    habits = {"length": (0.85, 0.1, "edit"), "phrase '[b]$<i>great$'": (-0.05, 0.2, "regression")}
+    return {
+        "explained": [
+            {"habit": habit, "share": share, "error": error, "method": method, "sentence": f"Paid for {habit}."}
+            for habit, (share, error, method) in habits.items()
+        ],
+        "unexplained": {"share": 0.25, "share_error": 0.05, "sentence": "A little is left."},
+        "terms": {
+            "critic": {"verdict": "gain", "sentence": "It rose."},
+            "empathy": {"verdict": "no gain", "sentence": "empathy differed in 6% of groups."},
+        },
+    }
+
+
+@pytest.fixture
 def made_run(tmp_path):
     """`rows` are those of `samples.jsonl`, and `report` adds to `report.json`."""
 

@@ -1,10 +1,12 @@
+import html
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from dialogym.reports.plots import training_curves
+from dialogym.reports.pages import Report
+from dialogym.reports.plots import habit_shares, training_curves
 
 OLD = Path(__file__).parents[1] / "data/run-format-1"
 
@@ -102,6 +104,37 @@ def test_a_mistake_is_named_and_nothing_is_lost(file, content, message, cli, mad
     result = cli("show", "run")
     assert (result.status, message in result.error) == (2, True)
     assert not content or path.read_text() == content
+
+
+def test_the_terminal_the_page_and_the_notebook_say_where_the_gain_came_from(cli, made_run, explained):
+    advice = "Try: dialogym learn --config RUN/config.toml"
+    folder = made_run("my run", rows([1.0]), **explained, warnings=[advice])
+    printed = " ".join(cli("show", "my run").out.split())
+    cell = Report(json.loads(cli("show", "my run", "--json").out))._repr_html_()
+    pages = [(folder / "report.html").read_text(), cell]
+    assert [(page.count("<img"), "<i>" in page) for page in pages] == [(2, False)] * 2
+    for shown in (printed, *map(html.unescape, pages)):
+        assert "Paid for length. (by edit)" in shown
+        assert "Paid for phrase '[b]$<i>great$'. (by regression)" in shown
+        assert "A little is left." in shown
+        assert "empathy differed in 6% of groups. (no gain)" in shown
+        assert "dialogym learn --config 'my run/config.toml'" in shown
+
+
+def test_each_habit_has_a_bar_with_its_error_and_the_rest_comes_last(explained):
+    (axes,) = habit_shares(explained).axes
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["length", "phrase '[b]$<i>great$'", "the rest"]
+    assert [bar.get_width() for bar in axes.patches] == [0.85, -0.05, 0.25]
+    whiskers = [end for line in axes.collections[0].get_segments() for end in line[:, 0]]
+    assert whiskers == pytest.approx([0.75, 0.95, -0.25, 0.15, 0.2, 0.3])
+    assert habit_shares({"explained": [], "unexplained": None}) is None
+
+
+def test_a_single_term_has_no_line_and_a_damaged_share_is_named(cli, made_run, explained):
+    single = made_run("single", rows([1.0]), terms={"critic": explained["terms"]["critic"]})
+    assert "Each reward" not in cli("show", single).out
+    damaged = made_run("damaged", rows([1.0]), explained=[explained["explained"][0] | {"share": "most"}])
+    assert "report.json is damaged (explained.0.share" in cli("show", damaged).error
 
 
 def test_the_curves_have_a_panel_for_each_figure_that_moved():

@@ -22,7 +22,7 @@ from dialogym.models.tokens import encode, pad
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
 from dialogym.reports.plots import png, word_curves
-from dialogym.rewards.files import Row
+from dialogym.rewards.files import Line
 from dialogym.runs.folder import require_unused, write_config
 from dialogym.settings import Settings
 from dialogym.systems.ts2s import TransformerGenerator
@@ -99,7 +99,7 @@ def read_keywords(file: str) -> tuple[list[list[str]], list[list[str]]]:
     for place, value in json_lines(read_text(file), file):
         if not isinstance(value, dict):
             raise DialogymError(f'{place}: expected an object with "text" and "keywords".')
-        row = Row(place, [], {key.strip().lower(): item for key, item in value.items()})
+        row = Line(place, [], {key.strip().lower(): item for key, item in value.items()})
         rows.append((row.text("text"), row.texts("keywords")))
     if not rows:
         raise DialogymError(f'{file} is empty. Each line must be an object with "text" and "keywords".')

@@ -80,18 +80,24 @@ class _Learned(BaseModel):
     examples: list[Sample] = []
 
 
-class _Habit(BaseModel):
-    habit: str
+class _Share(BaseModel):
     share: _Number | None
+    sentence: str
+
+
+class _Habit(_Share):
+    habit: str
     error: _Number | None
     method: str
 
 
+class _Rest(_Share):
+    share_error: _Number | None
+
+
 class _Term(BaseModel):
-    change: _Number | None
-    error: _Number | None = None
     verdict: str
-    coverage: _Number | None
+    sentence: str
 
 
 class _Report(BaseModel):
@@ -106,6 +112,7 @@ class _Report(BaseModel):
     reason: str = ""
     learned: _Learned = _Learned()
     explained: list[_Habit] = []
+    unexplained: _Rest | None = None
     terms: dict[str, _Term] = {}
 
 

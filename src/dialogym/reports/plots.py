@@ -51,24 +51,25 @@ def png(figure: Figure) -> bytes:
     return stream.getvalue()
 
 
-def habit_shares(explained: Rows) -> Figure | None:
-    """A bar for each habit of a report's `explained`, against the whole gain. None if no share was measured."""
-    if not (habits := [habit for habit in explained if habit["share"] is not None]):
+def habit_shares(report: Mapping[str, Any]) -> Figure | None:
+    """A bar for each habit's share of the gain, and one for what is left without them all. None if none has one."""
+    bars = [(habit["habit"], habit["share"], habit["error"], "C1") for habit in report.get("explained") or ()]
+    if rest := report.get("unexplained"):
+        bars.append(("the rest", rest["share"], rest["share_error"], "C0"))
+    if not (bars := [bar for bar in bars if None not in bar]):
         return None
-    shares, errors = (np.array([habit[key] or 0 for habit in habits], dtype=float) for key in ("share", "error"))
-    figure = Figure(figsize=(6.4, 0.95 + 0.32 * len(habits)), layout="constrained")
-    axes, places = figure.subplots(), range(len(habits))
-    colours = ["C0" if abs(share) > 2 * error else "silver" for share, error in zip(shares, errors, strict=True)]
-    axes.barh(places, shares, 0.6, xerr=errors, color=colours, capsize=3, error_kw={"lw": 1})
-    axes.set_yticks(places, [one_line(habit["habit"])[:40] for habit in habits], parse_math=False)
-    labels = [with_error(habit["share"], habit["error"], ".0%", "") for habit in habits]
-    axes.secondary_yaxis("right").set_yticks(places, labels)
+    names, shares, errors, colours = zip(*bars, strict=True)
+    figure = Figure(figsize=(7, 0.85 + 0.3 * len(bars)), layout="constrained")
+    axes, places = figure.subplots(), range(len(bars))
+    axes.barh(places, shares, 0.6, xerr=errors, color=colours, alpha=0.8, capsize=3, error_kw={"lw": 1})
+    axes.set_yticks(places, [one_line(name)[:40] for name in names], parse_math=False)
+    axes.secondary_yaxis("right").set_yticks(places, [with_error(*bar[1:3], ".0%", "") for bar in bars])
     axes.axvline(0, color="black", lw=0.8)
     axes.axvline(1, color="grey", lw=0.8, ls="--")
     axes.xaxis.set_major_formatter(PercentFormatter(1, 0))
-    axes.set_xlim(min(0, (shares - errors).min()) - 0.03, max(1, (shares + errors).max()) + 0.03)
-    axes.set_xlabel("share of the gain ± its standard error; a grey bar is within chance", fontsize=9)
-    axes.set_title("Where the gain came from", loc="left", fontsize=10)
+    axes.set_title("Each habit's share of the gain, with its standard error", loc="left", fontsize=10)
+    axes.use_sticky_edges = False
+    axes.update_datalim([(1, 0)])  # the whole gain is always in view
     axes.invert_yaxis()
     return figure
 

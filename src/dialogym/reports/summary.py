@@ -1,5 +1,6 @@
 """What a finished report says, as tables and sentences of plain text that the terminal and the page both show."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ _LABELS = {
     "decoded_reward": "reward of decoded replies",
     "score": "points",
     "partner_score": "the partner's points",
+    "success": "share of tasks done",
     "agreed": "share agreed",
     "pareto": "share of deals Pareto-optimal",
     "malformed": "share of choices malformed",
@@ -43,7 +45,6 @@ _MISSING = "–"
 MISHAPS = ("partner_failed", "agent_stopped", "unscored")
 """Figures that are shown only once they are above zero."""
 _FIGURE_HEADS = ("before", "after", "change", "error")
-_METHODS = {"edit": "editing replies", "regression": "regression"}
 
 
 class Table(NamedTuple):
@@ -53,6 +54,12 @@ class Table(NamedTuple):
     heads: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
+
+
+class Finding(NamedTuple):
+    heading: str
+    sentences: Sequence[str]
+    examples: Sequence[Mapping[str, str]] = ()
 
 
 def label_of(name: str) -> str:
@@ -75,9 +82,31 @@ def with_error(value: float | None, error: float | None, form: str = ".3f", sign
 def headline(report: Mapping[str, Any]) -> tuple[str, str]:
     """The verdict and its reason."""
     if "verdict" in report:
-        return report["verdict"], report.get("reason", "")
+        return report["verdict"], _with_path(report.get("reason", ""), report)
     found = "It has warnings." if report["warnings"] else "It has no warnings."
     return "not recorded", f"This report was written before reports had a verdict. {found}"
+
+
+def warnings(report: Mapping[str, Any]) -> list[str]:
+    return [_with_path(warning, report) for warning in report["warnings"]]
+
+
+def _with_path(advice: str, report: Mapping[str, Any]) -> str:
+    """A run may move, so a command in its stored report has RUN in place of the folder."""
+    return advice.replace("RUN/config.toml", shlex.quote(f"{report.get('run', 'RUN')}/config.toml"))
+
+
+def findings(report: Mapping[str, Any]) -> list[Finding]:
+    """What was learned, what the reward paid for, and how each term of a mix fared. An older report has fewer."""
+    learned, rest, terms = (report.get(key) or {} for key in ("learned", "unexplained", "terms"))
+    habits = [f"{habit['sentence']} (by {habit['method']})" for habit in report.get("explained") or ()]
+    each = [f"{term['sentence']} ({term['verdict']})" for term in terms.values()]
+    found = (
+        Finding("What changed most", learned.get("phrases", ()), learned.get("examples", ())),
+        Finding("Where the gain came from", habits + ([rest["sentence"]] if rest else [])),
+        Finding("Each reward", each if len(each) > 1 else ()),
+    )
+    return [finding for finding in found if finding.sentences]
 
 
 def figures(report: Mapping[str, Any]) -> Table:
@@ -130,28 +159,6 @@ def copies_left_out(counts: Mapping[str, int]) -> str:
         f"{counts['test_seen_in_training']:,} copies and {counts['test_near_copies']:,} near copies of training pairs"
         + (f" ({kept:,} near copies had to stay)" if kept else "")
     )
-
-
-def explained(report: Mapping[str, Any]) -> Table:
-    """It has no rows if no habit grew, or the report is older than this measure."""
-    rows = [
-        (each["habit"], with_error(each["share"], each["error"], ".0%", ""), _METHODS.get(each["method"], ""))
-        for each in report.get("explained") or ()
-    ]
-    caption = "Each share is measured alone, with its standard error, so they need not add up to 100%."
-    return Table("Where the gain came from", ("habit", "share of the gain", "measured by"), rows, caption)
-
-
-def terms(report: Mapping[str, Any]) -> Table:
-    """It has rows only for a mix."""
-    found = report.get("terms") or {}
-    rows = [
-        (name, with_error(term["change"], term.get("error")), term["verdict"], number(term["coverage"], ".0%"))
-        for name, term in found.items()
-        if len(found) > 1
-    ]
-    caption = "Coverage is the share of groups in which the term differed. Training learns from a term only in those."
-    return Table("Each term of the reward", ("term", "change", "verdict", "coverage"), rows, caption)
 
 
 def rewards(reports: Sequence[Mapping[str, Any]]) -> Table:

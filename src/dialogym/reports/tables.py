@@ -36,8 +36,12 @@ def print_table(table: summary.Table) -> None:
     for column in shown.columns[1:]:
         column.no_wrap = max(map(len, column.cells)) < screen.width / 4  # type: ignore[arg-type]
     screen.print(shown)
+    for line in table.caption.splitlines():
+        heading, colon, figures = line.partition(": ")
+        parts = [f"{heading}:", f"  {figures}"] if colon and len(line) > screen.width else [line]
+        screen.print(*map(plain, parts), sep="\n")
     if table.caption:
-        screen.print(*(plain(line, "dim") for line in table.caption.split("\n")), "", sep="\n")
+        screen.print()
 
 
 def print_texts(texts: Mapping[str, str]) -> None:
@@ -53,11 +57,15 @@ def print_texts(texts: Mapping[str, str]) -> None:
 def print_report(report: Mapping[str, Any]) -> None:
     """Any kind of report. The verdict comes last, where a terminal leaves it in view."""
     screen = console()
-    for table in (summary.figures, summary.terms, summary.explained):
-        print_table(table(report))
-    _print_learned(report.get("learned") or {})
-    for warning in report["warnings"]:
-        screen.print(plain(f"Warning: {warning}", "bold red"))
+    print_table(summary.figures(report))
+    for heading, sentences, examples in summary.findings(report):
+        screen.print(f"{heading}:", style="bold")
+        screen.print(*(Padding.indent(plain(sentence), 2) for sentence in sentences), "")
+        for example in examples:
+            print_texts({field: example[field] for field in ("query", "before", "after")})
+    for warning in summary.warnings(report):
+        # A command must stay on one line, to be copied.
+        screen.print(plain(f"Warning: {warning}", "bold red"), soft_wrap="dialogym " in warning)
     verdict, reason = summary.headline(report)
     screen.print(plain(f"Verdict: {verdict}.", _WORD_STYLES.get(verdict, "bold yellow")), plain(reason))
     if "run" in report:
@@ -81,19 +89,7 @@ def print_differences(reports: Sequence[Mapping[str, Any]], differences: Sequenc
     print_table(summary.rewards(reports))
     print_table(summary.differences(differences))
     for report in reports:
-        for warning in report["warnings"]:
+        for warning in summary.warnings(report):
             screen.print(plain(f"Warning on {report['run']}: {warning}", "bold red"))
     for note in summary.difference_notes(differences):
         screen.print(plain(note, "yellow"))
-
-
-def _print_learned(learned: Mapping[str, Any]) -> None:
-    if not learned.get("phrases"):
-        return
-    screen = console()
-    screen.print("What changed most:")
-    for phrase in learned["phrases"]:
-        screen.print(Padding.indent(plain(phrase), 2))
-    screen.print()
-    for example in learned.get("examples", ()):
-        print_texts({field: example[field] for field in ("query", "before", "after")})

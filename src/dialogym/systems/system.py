@@ -16,7 +16,7 @@ from dialogym.errors import DialogymError
 from dialogym.files import json_lines, read_text
 from dialogym.models.cascade import Masker
 from dialogym.plugins import load_class
-from dialogym.rewards.files import Row
+from dialogym.rewards.files import Line
 from dialogym.systems.records import Queries, SystemRecord
 from dialogym.systems.settings import BUILT_IN, CompareSettings, Entry
 from dialogym.systems.workshop import Workshop
@@ -125,12 +125,12 @@ def record_file(entry: Entry, queries: Queries, queries_file: object) -> SystemR
         if count != len(queries):
             raise DialogymError(f"{entry.source} has {count} lines, but {queries_file} has {len(queries)} queries.")
     else:
-        rows = [Row.parse(place, value) for place, value in json_lines(text, entry.source)]
+        rows = [Line.parse(place, value) for place, value in json_lines(text, entry.source)]
         responses = _matched(rows, queries, f"{entry.source} has no response to a query of {queries_file}")
     return SystemRecord(entry.name, entry.source, [{"response": response} for response in responses])
 
 
-def _matched(rows: list[Row], queries: Queries, missing: str) -> list[str]:
+def _matched(rows: list[Line], queries: Queries, missing: str) -> list[str]:
     """A query that comes twice takes its responses in turn; one response serves every copy."""
     exact: dict[str, list[str]] = {}
     for row in rows:
