@@ -15,7 +15,7 @@ from gymnasium import logger, spaces
 from torch import Tensor
 
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.single import ActionError, Infos, Outcome, chosen_examples, use_one_thread_in_a_worker
+from dialogym.envs.single import ActionError, Infos, Stepped, chosen_examples, use_one_thread_in_a_worker
 from dialogym.errors import DialogymError
 from dialogym.models.language import gaps, tidy
 from dialogym.reports.terminal import one_line
@@ -131,7 +131,7 @@ class Task:
         self.open(index)
         return {slot: {"example": example} for slot, example in zip(slots.tolist(), examples.tolist(), strict=True)}
 
-    def advance(self, actions: Any) -> Outcome:
+    def advance(self, actions: Any) -> Stepped:
         """The episodes that end are scored in one call of the reward. A slot that ended before ignores its action."""
         core, before = self.core, self.core.done.clone()
         self.act(self._tensor(self._checked(actions)))
@@ -144,7 +144,7 @@ class Task:
             rows = zip(slots, episodes.describe(), *(v.tolist() for v in (total.isnan(), *terms.values())), strict=True)
             for slot, texts, unscored, *values in rows:
                 infos[slot] = {**texts, "reward_terms": dict(zip(terms, values, strict=True)), "unscored": unscored}
-        return Outcome(rewards, finished, np.zeros_like(finished), infos)
+        return Stepped(rewards, finished, np.zeros_like(finished), infos)
 
     def observe(self) -> Observation:
         """New arrays, with the slots first."""

@@ -26,6 +26,8 @@ CANDIDATES = [["Yes, I love tea!", ""], ["So rain it is, Jo.", "tea " * 3000], [
 class Scripted(Critic):
     """Gives each text the score that `of` says."""
 
+    device = torch.device("cpu")
+
     def __init__(self, of):
         super().__init__()
         self.of, self.seen = of, []
