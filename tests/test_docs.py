@@ -66,6 +66,16 @@ def test_the_python_examples_run(page):
     assert {"env", "reward", "policy"} & names.keys()
 
 
+def test_the_scenario_of_the_manual_pays_for_the_city_that_it_told():
+    (code,) = (block for block in blocks(ROOT / "docs/learn.md", "python") if "class Trip" in block)
+    exec(code, names := {})
+    dialogym.register("manual/Trip-v0", names["Trip"])
+    env = gymnasium.make(gymnasium.registry.pop("manual/Trip-v0"))
+    for more, reward in [("", 1), (" Or Rome, or Lima.", 0)]:
+        env.reset()
+        assert env.step(env.step("Where to?")[0] + more)[1] == reward
+
+
 def test_the_travel_agents_conversation(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (code,) = (block for block in blocks(ROOT / "docs/learn.md", "python") if "def booked" in block)
