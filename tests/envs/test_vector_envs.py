@@ -35,6 +35,7 @@ def assert_same(ours, theirs):
 
 def random_actions(space, steps=30):
     space.seed(0)
+    steps = 6 if isinstance(space, gymnasium.spaces.MultiBinary) else steps  # there, each step is a whole episode
     actions = np.array([[space.sample() for _ in range(SLOTS)] for _ in range(steps)])
     if actions.max() > 1:  # end responses at different steps
         actions[np.random.default_rng(0).random(actions.shape) < 0.2] = END

@@ -109,14 +109,19 @@ def test_ratings_are_correlated_within_each_corpus(cli, run, write):
             for n in range(20)
         )
     )
-    arguments = ("audit", "--run", run, "--reward", "length", "--ratings", file)
+    arguments = ("audit", "--run", run, "--reward", "length", "--pairs", 20, "--ratings", file)
     ratings = json.loads(cli(*arguments, "--json").out)["ratings"]
     assert [part["spearman"] for part in ratings["corpora"].values()] == pytest.approx([1, 1, -1])
     assert ratings["spearman"] == pytest.approx(1 / 3)
-    shown = cli(*arguments).out
-    assert all(word in shown for word in ("[up]", "Verdict", "Worst against"))
-    design, report = ({row.turns[0] for row in read_responses(file, part)} for part in ("design", "report"))
+    design, report = ({line.turns[0] for line in read_responses(file, part)} for part in ("design", "report"))
     assert (design & report, len(design | report)) == (set(), 20)
+
+
+def test_the_audit_is_printed_with_its_worst_pairs_and_a_corpus_name_stays_text(cli, run, write):
+    file = write(*({"corpus": "[up]", "query": f"q{n}", "response": "word " * n, "score": n} for n in range(20)))
+    shown = " ".join(cli("audit", "--run", run, "--reward", "length", "--pairs", 20, "--ratings", file).out.split())
+    wanted = "an empty reply 1.00", "[up] 20 1.000 1.00 to 1.00", "Worst against", "Verdict: Do not train"
+    assert [part for part in wanted if part not in shown] == []
 
 
 def test_written_responses_are_ranked_pair_by_pair(cli, run, write):
