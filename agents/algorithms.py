@@ -1,16 +1,29 @@
-"""RLOO, GRPO and PPO, as pure functions from a batch of episodes to advantages and from those to a loss."""
+"""What an algorithm is, and the built-in ones: REINFORCE, RLOO, GRPO and PPO."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from dialogym import processes
+from dialogym.errors import DialogymError
+from dialogym.models.state import undone
+from dialogym.plugins import describe_failure, load_object
+from dialogym.settings import TrainingSettings
+
+_SMALL = 1e-4  # as in TRL
+
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Each tensor but `rewards` is [episodes, actions]. A row has the agent's actions in order, and then padding."""
+    """A step's episodes. Each tensor but `rewards` is [episodes, actions]: the agent's actions in order, then padding.
+
+    In the cascade, the mask is an episode's first turn and the response its second. Its anchors are exact and are
+    added outside the algorithm, so there `anchor` is 0 and the reference's log-probabilities are the old ones.
+    """
 
     ids: Tensor
     written: Tensor
@@ -25,26 +38,142 @@ class Rollouts:
     """float64 [episodes, turns]: what was paid after each turn. A NaN leaves its episode out."""
     samples: int
     """This many episodes in a row are a group: they began with the same prompt."""
+    values: Tensor
+    """The return expected before each action: learned if the algorithm `needs_values`, else `--baseline`'s, or 0."""
+    anchor: float = 0.0
+    """The weight of the KL divergence from the reference. Like the next two, it is the run's setting."""
+    clip_range: float = 0.2
+    gae_lambda: float = 1.0
 
     @property
     def scored(self) -> Tensor:
         """bool [episodes]."""
         return ~self.rewards.isnan().any(1)
 
+    @property
+    def counted(self) -> Tensor:
+        """The actions that were written, in the episodes that were scored."""
+        return self.written & self.scored[:, None]
+
+    @property
+    def drift(self) -> Tensor:
+        """Each action's estimate of the KL divergence from the reference."""
+        return (self.old_log_probabilities - self.reference_log_probabilities) * self.written
+
+    def returns(self, anchor: float = 0.0) -> Tensor:
+        """[groups, samples, turns]: the rewards from each turn on, less `anchor` times the KL. NaN if unscored."""
+        returns = _to_go(self.rewards - anchor * self.by_turn(self.drift) if anchor else self.rewards)
+        return returns.masked_fill(~self.scored[:, None], torch.nan).unflatten(0, (-1, self.samples))
+
+    def by_action(self, grouped: Tensor) -> Tensor:
+        """From a number for each turn, in the shape of `returns()`, to that of its turn for each action."""
+        return grouped.flatten(0, 1).gather(1, self.turns).float() * self.written
+
+    def by_turn(self, values: Tensor) -> Tensor:
+        """From a number for each action to their sum in each turn: [episodes, turns]."""
+        return values.new_zeros(self.rewards.shape).scatter_add(1, self.turns, values)
+
     def select(self, rows: Tensor) -> Self:
         """Some episodes, for a loss. They no longer make whole groups."""
-        return replace(self, **{part.name: getattr(self, part.name)[rows] for part in fields(self)[:-1]}, samples=1)
+        parts: dict[str, Any] = {name: part[rows] for name, part in vars(self).items() if isinstance(part, Tensor)}
+        return replace(self, **parts, samples=1)
 
 
-# RLOO, GRPO and PPO, as pure functions from `Rollouts` to advantages and from those to a loss.
-# Advantages, values and log-probabilities are [episodes, actions]. Each action is credited with the rewards of its own
-# turn and of the later ones. A loss is a sum over an episode's actions and a mean over episodes: a mean over actions
-# would favour replies of some lengths. `anchor` weighs the KL divergence from the reference policy.
+class Algorithm:
+    """How a trainer turns scored episodes into a gradient. Give a subclass `advantages`, and perhaps its own `loss`.
 
-ALGORITHMS = ("rloo", "grpo", "ppo")
-_SMALL = 1e-4  # as in TRL
-Pool = Callable[[Tensor], Tensor]
-"""From the values of these rollouts to those of the whole batch, of which they may be one process's share."""
+    Name it as `--algorithm file.py:name`, or pass it as `algorithm=`. Checkpoints keep its state as they do a reward's.
+    """
+
+    needs_values = False
+    """Whether `rollouts.values` must be learned."""
+    compares_samples = False
+    """Set only if a group of equal rewards has no advantage. `learn` then saves work on such groups."""
+    reads_reference = True
+    """Whether `advantages` reads the reference's log-probabilities. If not, `learn` may work out fewer of them."""
+    is_clipped = True
+    """Whether the loss suits several passes over the same episodes."""
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        """How much better than expected each action was: [episodes, actions]. It is called once a step."""
+        raise NotImplementedError("an algorithm needs the method advantages(self, rollouts)")
+
+    def loss(self, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor) -> Tensor:
+        """The clipped objective, with an estimate of the KL (Shao et al., 2024, Eq. 3 and 4).
+
+        That estimate is weighed by the ratio, which makes its gradient exact at each visited state.
+        A loss may be given a few of a step's episodes at a time, so it is a mean over episodes. It is a sum over an
+        episode's actions, since a mean over those would favour replies of some lengths.
+        """
+        ratios = _log_ratios(rollouts, log_probabilities).exp()
+        losses = _clipped(ratios, advantages, rollouts.clip_range)
+        if rollouts.anchor:
+            gaps = (rollouts.reference_log_probabilities - log_probabilities) * rollouts.counted
+            losses = losses + rollouts.anchor * ratios * (gaps.exp() - gaps - 1)
+        return losses.sum(1).mean()
+
+
+class REINFORCE(Algorithm):
+    """Williams (1992), as in Cai et al., Eq. 10 and 11: the return less a baseline, times the log-probability."""
+
+    is_clipped = False
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        return _surprises(rollouts).float()
+
+    def loss(self, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor) -> Tensor:
+        return -(advantages * log_probabilities).sum(1).mean()
+
+
+class RLOO(Algorithm):
+    """Ahmadian et al. (2024): the baseline is the mean of the group's other episodes, and a turn is one action.
+
+    The KL is part of the reward.
+    """
+
+    compares_samples = True
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        return rollouts.by_action(others_lead(rollouts.returns(rollouts.anchor)))
+
+    def loss(self, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor) -> Tensor:
+        ratios = rollouts.by_turn(_log_ratios(rollouts, log_probabilities)).exp()
+        advantages = rollouts.by_turn(advantages) / rollouts.by_turn(rollouts.counted.float()).clamp(min=1)
+        return _clipped(ratios, advantages, rollouts.clip_range).sum(1).mean()
+
+
+class GRPO(Algorithm):
+    """Shao et al. (2024): the return less its group's mean, over the group's standard deviation."""
+
+    compares_samples, reads_reference = True, False
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        returns = rollouts.returns()
+        count = (~returns.isnan()).sum(1, keepdim=True)
+        centred = others_lead(returns) * (count - 1) / count.clamp(min=1)
+        deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
+        return rollouts.by_action(centred / (deviation + _SMALL))
+
+
+class PPO(Algorithm):
+    """Schulman et al. (2017): generalised advantages, whitened over the batch. The KL is part of the reward."""
+
+    needs_values = True
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        advantages = generalised_advantages(rollouts)
+        if len(whole := processes.pooled(advantages[rollouts.counted])) < 2:
+            return advantages
+        deviation, mean = torch.std_mean(whole)
+        return (advantages - mean) / (deviation + 1e-8) * rollouts.counted
+
+    def loss(self, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor) -> Tensor:
+        return _clipped(_log_ratios(rollouts, log_probabilities).exp(), advantages, rollouts.clip_range).sum(1).mean()
+
+
+CLIPPED: dict[str, type[Algorithm]] = {"rloo": RLOO, "grpo": GRPO, "ppo": PPO}
+ALGORITHMS: dict[str, type[Algorithm]] = {"reinforce": REINFORCE} | CLIPPED
+"""REINFORCE needs a `--baseline`, which only the cascade has."""
 
 
 def others_lead(rewards: Tensor) -> Tensor:
@@ -54,117 +183,110 @@ def others_lead(rewards: Tensor) -> Tensor:
     return (rewards[:, :, None] - rewards[:, None]).nansum(2) / others.clamp(min=1)
 
 
-def rloo_advantages(rollouts: Rollouts, anchor: float = 0.0) -> Tensor:
-    """Ahmadian et al. (2024): the baseline is the mean of the group's other episodes. The KL is part of the reward."""
-    returns = _to_go(rollouts.rewards - anchor * _by_turn(rollouts, _drift(rollouts)))
-    return _by_action(rollouts, others_lead(_grouped(rollouts, returns)))
-
-
-def grpo_advantages(rollouts: Rollouts) -> Tensor:
-    """Shao et al. (2024): the return less its group's mean, over the group's standard deviation."""
-    returns = _grouped(rollouts, _to_go(rollouts.rewards))
-    count = (~returns.isnan()).sum(1, keepdim=True)
-    centred = others_lead(returns) * (count - 1) / count.clamp(min=1)
-    deviation = (centred.square().sum(1, keepdim=True) / (count - 1).clamp(min=1)).sqrt()
-    return _by_action(rollouts, centred / (deviation + _SMALL))
-
-
-def ppo_advantages(rollouts: Rollouts, values: Tensor, anchor: float = 0.0, decay: float = 1.0) -> Tensor:
-    """Generalised advantage estimation (Schulman et al., 2016), with no discount and `decay` as its λ.
-
-    `values` has the value before each action. The KL is part of each action's reward.
-    """
-    counted = rollouts.written & rollouts.scored[:, None]
-    # The return before each action, and how it falls from each action to the next, which is that action's reward.
-    returns = _to_go(rollouts.rewards.nan_to_num()).gather(1, rollouts.turns) - anchor * _to_go(_drift(rollouts))
-    surprises = (returns - values) * counted
+def generalised_advantages(rollouts: Rollouts) -> Tensor:
+    """Schulman et al. (2016), with no discount. Added to the values, they are what those should have been."""
+    surprises, counted = _surprises(rollouts), rollouts.counted
     advantages = torch.zeros_like(surprises)
     later = later_surprise = torch.zeros_like(surprises[:, 0])
+    # The return falls from each action to the next by that action's reward.
     for place in reversed(range(surprises.shape[1])):
         here, surprise = counted[:, place], surprises[:, place]
-        later = torch.where(here, surprise - later_surprise + decay * later, later)
+        later = torch.where(here, surprise - later_surprise + rollouts.gae_lambda * later, later)
         advantages[:, place], later_surprise = later * here, torch.where(here, surprise, later_surprise)
     return advantages.float()
 
 
-def whitened(rollouts: Rollouts, advantages: Tensor, pool: Pool = torch.clone) -> Tensor:
-    """With a mean of 0 and a standard deviation of 1 over the actions that count, as PPO has them."""
-    counted = rollouts.written & rollouts.scored[:, None]
-    if len(whole := pool(advantages[counted])) < 2:
-        return advantages
-    deviation, mean = torch.std_mean(whole)
-    return (advantages - mean) / (deviation + 1e-8) * counted
+def _surprises(rollouts: Rollouts) -> Tensor:
+    """The return before each action, with the KL as part of the reward, less its value."""
+    returns = _to_go(rollouts.rewards.nan_to_num()).gather(1, rollouts.turns) - rollouts.anchor * _to_go(rollouts.drift)
+    return (returns - rollouts.values) * rollouts.counted
 
 
-def advantages_of(
-    algorithm: str,
-    rollouts: Rollouts,
-    values: Tensor | None,
-    anchor: float = 0.0,
-    decay: float = 1.0,
-    pool: Pool = torch.clone,
-) -> tuple[Tensor, Tensor | None]:
-    """With, for PPO, what the values should have been."""
-    if algorithm != "ppo":
-        return rloo_advantages(rollouts, anchor) if algorithm == "rloo" else grpo_advantages(rollouts), None
-    assert values is not None
-    advantages = ppo_advantages(rollouts, values, anchor, decay)
-    return whitened(rollouts, advantages, pool), advantages + values
+def _log_ratios(rollouts: Rollouts, log_probabilities: Tensor) -> Tensor:
+    return (log_probabilities - rollouts.old_log_probabilities) * rollouts.counted
 
 
-def policy_loss(
-    algorithm: str, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor, clip: float, anchor: float = 0.0
-) -> Tensor:
-    """The clipped objective (Schulman et al., 2017, Eq. 7). RLOO takes a turn as one action, and the others a token.
-
-    GRPO adds its estimate of the KL (Shao et al., Eq. 4), times the ratio, which makes that term's gradient exact
-    at each visited state.
-    """
-    counted = rollouts.written & rollouts.scored[:, None]
-    log_ratios = (log_probabilities - rollouts.old_log_probabilities) * counted
-    if algorithm == "rloo":
-        lengths = _by_turn(rollouts, counted.float()).clamp(min=1)
-        log_ratios, advantages = _by_turn(rollouts, log_ratios), _by_turn(rollouts, advantages) / lengths
-    ratios = log_ratios.exp()
-    losses = -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip) * advantages)
-    if algorithm == "grpo" and anchor:
-        gaps = (rollouts.reference_log_probabilities - log_probabilities) * counted
-        losses = losses + anchor * ratios * (gaps.exp() - gaps - 1)
-    return losses.sum(1).mean()
-
-
-def value_loss(rollouts: Rollouts, values: Tensor, targets: Tensor) -> Tensor:
-    return ((values - targets).square() * (rollouts.written & rollouts.scored[:, None])).sum(1).mean() / 2
-
-
-class ValueHead(torch.nn.Sequential):
-    """PPO's value before an action, from the policy's features [..., width]. Its loss does not reach the policy."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(torch.nn.LayerNorm(width, elementwise_affine=False), torch.nn.Linear(width, 1))
-        for weight in self.parameters():
-            torch.nn.init.zeros_(weight)
-
-    def forward(self, features: Tensor) -> Tensor:
-        # Scaled so that a step of Adam moves the value about as far as it moves the bias, whatever the width.
-        return self[1](self[0](features.detach().float()) / features.shape[-1] ** 0.5)[..., 0]
-
-
-def _drift(rollouts: Rollouts) -> Tensor:
-    return (rollouts.old_log_probabilities - rollouts.reference_log_probabilities) * rollouts.written
+def _clipped(ratios: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
+    """Minus the terms of Schulman et al. (2017), Eq. 7."""
+    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages)
 
 
 def _to_go(values: Tensor) -> Tensor:
     return values.flip(1).cumsum(1).flip(1)
 
 
-def _by_turn(rollouts: Rollouts, values: Tensor) -> Tensor:
-    return values.new_zeros(rollouts.rewards.shape).scatter_add(1, rollouts.turns, values)
+class CheckedAlgorithm:
+    """The algorithm of a run, as a trainer calls it: it may be a user's code, so each answer is checked."""
+
+    def __init__(
+        self, settings: TrainingSettings, given: Any = None, known: Mapping[str, type[Algorithm]] = ALGORITHMS
+    ) -> None:
+        """`given` is the algorithm or its class, if it was passed from Python and not by name."""
+        self._name = name = settings.algorithm
+        if given is None and name not in known and ":" not in name:
+            raise DialogymError(
+                f"There is no algorithm called {name!r}. Choose from {', '.join(known)}, "
+                "or give your own as file.py:name."
+            )
+        found = given if given is not None else known.get(name) or load_object(name, "algorithm", _is_algorithm)
+        if not _is_algorithm(found):
+            raise DialogymError(f"The algorithm {name} must be a subclass of dialogym.Algorithm, or one's instance.")
+        with users_code(f"algorithm {name}"):
+            self.algorithm: Algorithm = found() if isinstance(found, type) else found
+        self.stateful = {} if name in known else {"algorithm": self.algorithm}
+        """What a checkpoint must hold."""
+        if settings.epochs > 1 and not self.algorithm.is_clipped:
+            raise DialogymError("More --epochs than one need a clipped objective. Add --algorithm rloo, grpo or ppo.")
+        if settings.samples < 2 and self.algorithm.compares_samples:
+            raise DialogymError(f"{name} compares a prompt's samples, and so needs --samples 2 or more. Or use ppo.")
+
+    def advantages(self, rollouts: Rollouts) -> Tensor:
+        """They are 0 wherever an action does not count."""
+        with users_code(f"algorithm {self._name}"), torch.no_grad():
+            found = torch.as_tensor(self.algorithm.advantages(rollouts), device=rollouts.ids.device).float()
+        if found.shape != rollouts.ids.shape:
+            raise DialogymError(
+                f"The algorithm {self._name} must give an advantage for each action, in the shape "
+                f"{tuple(rollouts.ids.shape)}, as rollouts.by_action does. It gave the shape {tuple(found.shape)}."
+            )
+        if not (found := torch.where(rollouts.counted, found, 0)).isfinite().all():
+            raise DialogymError(
+                f"The algorithm {self._name} gave advantages that are not finite. Scale the reward down if it is huge. "
+                "An algorithm of your own must allow for equal rewards, and for the NaN of an unscored episode."
+            )
+        return found
+
+    def loss(self, rollouts: Rollouts, advantages: Tensor, log_probabilities: Tensor) -> Tensor:
+        with users_code(f"algorithm {self._name}"):
+            loss = self.algorithm.loss(rollouts, advantages, log_probabilities)
+        if not (isinstance(loss, Tensor) and loss.ndim == 0 and loss.requires_grad):
+            raise DialogymError(
+                f"The loss of the algorithm {self._name} must be a tensor of one number, computed from "
+                f"log_probabilities. It gave {loss!r:.80}."
+            )
+        return loss
+
+    def try_out(self, settings: TrainingSettings, device: torch.device) -> None:
+        """On made-up episodes, so that a user's faulty algorithm fails before anything slow. It leaves no trace."""
+        if self.stateful:
+            with undone([self.algorithm]):
+                shape = settings.batch * settings.samples, 3
+                old, rewards = -torch.rand(shape).to(device), torch.rand(shape[0], 1).double().to(device)
+                first = torch.zeros(shape, dtype=torch.long, device=device)
+                rollouts = Rollouts(first, first == 0, first, old, old, rewards, settings.samples, 0 * old)
+                self.loss(rollouts, self.advantages(rollouts), old.clone().requires_grad_())
 
 
-def _grouped(rollouts: Rollouts, returns: Tensor) -> Tensor:
-    return returns.masked_fill(~rollouts.scored[:, None], torch.nan).unflatten(0, (-1, rollouts.samples))
+def _is_algorithm(thing: Any) -> bool:
+    return thing is not Algorithm and issubclass(thing if isinstance(thing, type) else type(thing), Algorithm)
 
 
-def _by_action(rollouts: Rollouts, grouped: Tensor) -> Tensor:
-    return grouped.flatten(0, 1).gather(1, rollouts.turns).float() * rollouts.written
+@contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """What it raises becomes one message, with the place in their file."""
+    try:
+        yield
+    except DialogymError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise DialogymError(f"The {name} raised {describe_failure(error)}.") from error

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from dialogym import processes
-from dialogym.agents.algorithms import others_lead
+from dialogym.agents.algorithms import others_lead, users_code
 from dialogym.errors import DialogymError
-from dialogym.plugins import describe_failure, load_callable
+from dialogym.plugins import load_callable
 from dialogym.rewards.episodes import Episodes
 from dialogym.settings import ReinforceSettings
 
-# What REINFORCE subtracts from the reward.
-# A baseline is a callable from `Groups` to a tensor that broadcasts to [queries, samples]. The gradient is unbiased as
-# long as an episode's baseline does not depend on that episode's own actions.
+_DECAY = 0.99
 
 
 @dataclass(frozen=True)
@@ -32,14 +30,10 @@ class Groups:
 
 
 Baseline = Callable[[Groups], Any]
+"""It gives a tensor that broadcasts to [queries, samples].
 
-
-def no_baseline(groups: Groups) -> float:
-    return 0.0
-
-
-def self_critical(groups: Groups) -> Tensor:
-    return groups.greedy_rewards()[:, None]
+The gradient is unbiased as long as an episode's baseline does not depend on that episode's own actions.
+"""
 
 
 def leave_one_out(groups: Groups) -> Tensor:
@@ -99,23 +93,19 @@ class Learned(nn.Module):
 
 
 BUILT_IN: dict[str, Callable[[ReinforceSettings, int, torch.device], Baseline]] = {
-    "none": lambda *_: no_baseline,
+    "none": lambda *_: lambda groups: 0.0,
     "moving-average": lambda settings, *_: MovingAverage(settings.baseline_decay),
-    "self-critical": lambda *_: self_critical,
+    "self-critical": lambda *_: lambda groups: groups.greedy_rewards(),
     "leave-one-out": lambda *_: leave_one_out,
     "learned": lambda settings, words, device: Learned(words, settings.baseline_rate, device),
 }
 """Each is made from the settings, the vocabulary's size and the device."""
 
 
-def make_baseline(settings: ReinforceSettings, words: int, device: torch.device) -> Baseline:
-    """The cascade's PPO takes the learned one as its value."""
-    if settings.algorithm == "reinforce" and settings.epochs > 1:
-        raise DialogymError("More --epochs than one need a clipped objective. Add --algorithm rloo, grpo or ppo.")
-    if settings.algorithm in ("rloo", "grpo") and settings.samples < 2:
-        raise DialogymError(f"{settings.algorithm} compares a query's samples, and so needs --samples 2 or more.")
-    if settings.algorithm == "ppo":
-        return Learned(words, settings.baseline_rate, device)
+def make_baseline(settings: ReinforceSettings, words: int, device: torch.device, is_value: bool = False) -> Baseline:
+    """With `is_value`, it is for an algorithm that needs learned values, whatever `--baseline` says."""
+    if is_value:
+        return BUILT_IN["learned"](settings, words, device)
     if ":" in settings.baseline:
         return load_callable(settings.baseline, "baseline")
     if settings.baseline not in BUILT_IN:
@@ -138,12 +128,8 @@ def advantages(baseline: Baseline, name: str, groups: Groups) -> Tensor:
     scored = ~groups.rewards.isnan()
     rewards = torch.where(scored, groups.rewards, groups.rewards.nanmean(1, keepdim=True).nan_to_num())
     groups = replace(groups, rewards=rewards.clone())
-    try:
+    with users_code(f"baseline {name}"):
         values = torch.as_tensor(baseline(groups), dtype=rewards.dtype, device=rewards.device).detach()
-    except DialogymError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise DialogymError(f"The baseline {name} raised {describe_failure(error)}.") from error
     if values.shape not in ((), (len(rewards),), (len(rewards), 1), rewards.shape) or not values.isfinite().all():
         raise DialogymError(
             f"The baseline {name} must return finite numbers: one, one for each query, or shape "
@@ -151,9 +137,6 @@ def advantages(baseline: Baseline, name: str, groups: Groups) -> Tensor:
             f"starting {values.flatten()[:3].tolist()}."
         )
     return (rewards - (values[:, None] if values.ndim == 1 else values)) * scored
-
-
-_DECAY = 0.99
 
 
 class Normalizer:

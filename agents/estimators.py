@@ -1,4 +1,10 @@
-"""What the policy gradient needs from each agent's logits, and a way to learn from those that sampling made."""
+"""What the policy gradient needs from each agent's logits, and a way to learn from those that sampling made.
+
+The exact gradient needs four more passes over the whole output layer than sampling did: the policy's again, the
+anchor's, and two backward. But the commonest words hold nearly all of the probability, so a `Recording` sums over those
+exactly, and lets a few draws stand for the rest. The anchor reads only the first of a query's samples, which is as good
+a draw as any. Neither shortcut biases the gradient.
+"""
 
 from typing import Any, NamedTuple
 
@@ -14,6 +20,9 @@ from dialogym.models.generator import Generator
 from dialogym.models.lstm_steps import Stepper
 from dialogym.models.responder import BANNED
 from dialogym.models.tokens import with_end
+
+COMMON_WORDS = 512
+DRAWS = 4
 
 
 class PolicyTerms(NamedTuple):
@@ -108,24 +117,6 @@ class Drawn(NamedTuple):
 def _valued(gradient: Tensor, value: Tensor) -> Tensor:
     """The value of the one, with the gradient of the other."""
     return value + (gradient - gradient.detach())
-
-
-def reinforce_loss(terms: PolicyTerms, advantages: Tensor, anchor: float) -> Tensor:
-    """Its gradient is minus that of Cai et al., Eq. 10 or 11, plus that of the anchor.
-
-    The anchor pulls on the policy at the visited states, and not on which states are visited.
-    The loss is a mean over episodes, never over tokens, which would favour responses of some lengths.
-    """
-    return (anchor * terms.kl - advantages * terms.log_probability).mean()
-
-
-# Learning from what sampling has worked out, so that a token passes the whole output layer only once.
-# The exact gradient needs four more passes: the policy's again, the anchor's, and two backward. But the commonest words
-# hold nearly all of the probability, so those are summed over exactly and a few draws stand for the rest. The anchor
-# reads only the first of a query's samples, which is as good a draw as any. Neither shortcut biases the gradient.
-
-COMMON_WORDS = 512
-DRAWS = 4
 
 
 def is_worthwhile(generator: Generator, precision: str) -> bool:

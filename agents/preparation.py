@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,8 @@ from dialogym.rewards.mix import Mix, Term
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import LANGUAGE_MODEL, MATCHER, MATCHES, RESPONSE_WEIGHT, Resources, critic_part
 from dialogym.settings import Settings
+
+_CHUNK = 256
 
 
 def check_language_model(settings: Settings) -> None:
@@ -85,9 +88,6 @@ def new_rgrw(
     return Rgrw(encoder, decoder, weight, *shape).unfreeze().eval()
 
 
-_CHUNK = 256
-
-
 @dataclass(frozen=True)
 class Run:
     """A run whose folder has the corpus and every pretrained model."""
@@ -97,6 +97,8 @@ class Run:
     baseline: Baseline | None
     """Set where the user passed a callable, and not a name."""
     progress: Progress
+    algorithm: Any = None
+    """Likewise."""
 
 
 def prepare(

@@ -1,12 +1,17 @@
 """The way from a token environment to the pretrained network of the agent that acts in it."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
-from dialogym.agents.reinforce import trainable_copy
+from torch import nn
+
 from dialogym.envs.task import Task
 from dialogym.errors import DialogymError
 from dialogym.models.generator import Generator
 from dialogym.models.masker import Masker
+from dialogym.models.store import Network
+
+N = TypeVar("N", bound=Network)
 
 
 def pretrained_agent(env: Any) -> Masker | Generator:
@@ -36,3 +41,14 @@ def task_of(env: Any) -> Task:
             "gymnasium.make, by gymnasium.make_vec with no vectorization_mode, or by DialogueVecEnv."
         )
     return task
+
+
+def trainable_copy(network: N) -> N:
+    """Without dropout, so that sampling and scoring see one policy."""
+    clone = copy.deepcopy(network).unfreeze().eval()
+    for module in clone.modules():
+        if isinstance(module, nn.RNNBase):
+            # cuDNN differentiates a recurrent layer only in training mode.
+            module.dropout = 0.0
+            module.train().flatten_parameters()
+    return clone

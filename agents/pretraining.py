@@ -27,7 +27,7 @@ from dialogym.progress import SILENT, Progress
 from dialogym.settings import PretrainerSettings, Settings, TuningSettings
 
 _UNCONDITIONAL_SHARE = 0.25
-_HELD_OUT = 1000
+_HELD_OUT, _TUNING_HELD_OUT = 1000, 128
 
 
 def generator_sizes(corpus: Corpus, settings: PretrainerSettings) -> dict[str, Any]:
@@ -199,9 +199,6 @@ class Pretraining:
             progress=self._progress,
             held_out_loss=(lambda: loss(held_out)) if len(held_out) else None,
         )
-
-
-_TUNING_HELD_OUT = 128
 
 
 def tune(

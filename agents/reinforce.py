@@ -1,9 +1,10 @@
-"""Cascaded REINFORCE (Cai et al., Eq. 10–11): both agents sample, and both learn from one reward."""
+"""The cascade's reinforcement learning (Cai et al., Eq. 10–11): both agents sample, and learn from one reward."""
 
-import copy
 import math
+import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,72 +12,98 @@ from torch import Tensor, nn
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents.algorithms import Rollouts, advantages_of, others_lead, policy_loss
+from dialogym.agents import loop
+from dialogym.agents.algorithms import CheckedAlgorithm, Rollouts, others_lead
+from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
-from dialogym.agents.estimators import (
-    DRAWS,
-    PolicyTerms,
-    Recording,
-    is_worthwhile,
-    mask_terms,
-    reinforce_loss,
-    token_terms,
-)
+from dialogym.agents.cascade import Agents, save_trained, starting_agents
+from dialogym.agents.estimators import DRAWS, PolicyTerms, Recording, is_worthwhile, mask_terms, token_terms
+from dialogym.agents.preparation import Run
+from dialogym.agents.pretrained import trainable_copy
+from dialogym.agents.pretraining import rehearsal
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.vocabulary import PAD
 from dialogym.critics.base import Critic
 from dialogym.critics.sense import training_of
-from dialogym.envs.cascade_batch import CascadeBatch
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import choose_mask, play_generator, play_masker, start_generator
 from dialogym.errors import DialogymError
+from dialogym.files import digest
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, rate_groups
 from dialogym.models.generator import Generator
 from dialogym.models.generators import AnyGenerator
 from dialogym.models.masker import Masker
-from dialogym.models.store import Network
+from dialogym.models.state import load_state, state_of
 from dialogym.models.tokens import with_end
-from dialogym.rewards.mix import Scores
+from dialogym.rewards.mix import Mix, Scores
+from dialogym.runs.checkpoints import Checkpoints, Stateful
+from dialogym.runs.folder import START
+from dialogym.runs.resources import Resources
 from dialogym.settings import Settings, TrainerSettings
 
-
-class CriticRefresh:
-    def __init__(self, critic: Critic, corpus: Corpus, settings: Settings) -> None:
-        # Two negatives, so that the policy's sample does not crowd out the hard ones.
-        settings = settings.model_copy(update={"hard_negatives": max(settings.hard_negatives, 2)})
-        self._rng = np.random.default_rng(settings.seed)
-        training = training_of(critic, corpus, settings, self._rng)
-        self._critic, self._clip_norm = critic.requires_grad_(), settings.clip_norm
-        self._optimizer = torch.optim.Adam(critic.parameters(), settings.refresh_rate * critic.usual_rate)
-        self._loss = processes.parallel(training.loss, critic)
-
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"critic": self._critic.state_dict(), "optimizer": self._optimizer.state_dict()}
-        return parts | {"rng": self._rng.bit_generator.state}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._critic.load_state_dict(state["critic"])
-        self._optimizer.load_state_dict(state["optimizer"])
-        self._rng.bit_generator.state = state["rng"]
-
-    def step(self, pairs: Sequence[int], generated: Sequence[str]) -> float:
-        """One update of the critic, in place. Gives its loss."""
-        self._critic.train()
-        loss = self._loss(pairs, generated)
-        self._optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._critic.parameters(), self._clip_norm)
-        self._optimizer.step()
-        self._critic.eval()
-        return loss.item()
-
-
-# Cascaded REINFORCE (Cai et al., Eq. 10–11): both agents sample, and both learn from one reward.
-# With another `algorithm`, the same episodes go through the clipped objectives of `objectives.py`.
-
-N = TypeVar("N", bound=Network)
 _CPU_TOKENS = 192
 _NONE = ("unscored", 0)  # a figure that is not worth a place in the log
+
+
+def reinforce(run: Run) -> None:
+    """Train both agents, and store them in the run's `trained` folder."""
+    resources, settings, folder = run.resources, run.resources.settings, run.resources.folder
+    # A refreshed critic is a copy. The checks and the report keep the frozen one, so that they compare like with like.
+    judged_by = Resources(folder, settings) if settings.refresh_every else resources
+    examples = Examples.of(resources.corpus, resources.neighbours, "train", settings.retrieval)
+    core = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
+    trainer = Reinforce(
+        core,
+        resources.masker,
+        resources.generator,
+        _reseeded(resources),
+        run.baseline,
+        run.algorithm,
+        starting_agents(resources),
+        rehearsal(resources.corpus, resources.neighbours, settings),
+    )
+    if settings.refresh_every:
+        trainer.refresh = CriticRefresh(judged_by.critic, resources.corpus, settings)
+    train_agents(run, "Reinforce both agents", trainer, trainer.agents)
+    if settings.refresh_every and not processes.by_first(lambda: folder.has("refreshed-critic")):
+        processes.by_first(lambda: folder.store("refreshed-critic", judged_by.critic.save))
+    processes.by_first(lambda: save_trained(folder, *trainer.agents))
+
+
+def train_agents(run: Run, stage: str, trainer: loop.Trainer, agents: Agents) -> None:
+    """The loop with the cascade's live checks, for any trainer that changes `agents` in place."""
+    settings, progress, live = run.resources.settings, run.progress, LiveCheck(run, trainer.reward)
+    first = f"Check the {'trained' if settings.continue_from else 'pretrained'} agents"
+
+    def check(step: int) -> dict[str, float]:
+        with nullcontext() if step else progress.single(first):
+            return live.at(step, *agents)
+
+    loop.train(stage, trainer, check, run.resources.folder, settings, progress)
+    if states := {term.name: state for term in run.terms if (state := state_of(term.reward))}:
+        processes.by_first(lambda: _final_rewards(run).write(settings.steps, states))
+
+
+def final_report(run: Run) -> dict[str, Any]:
+    """A user's reward is as the training left it, even if the run was stopped since."""
+    if step := (kept := _final_rewards(run)).last_good():
+        for name, state in kept.read(step).items():
+            load_state(next(term.reward for term in run.terms if term.name == name), state)
+    return finish(run)
+
+
+def _final_rewards(run: Run) -> Checkpoints:
+    return Checkpoints(run.resources.folder.path, "rewards-after-training", run.progress.note)
+
+
+def _reseeded(resources: Resources) -> Settings:
+    """With the same seed, a continued run would draw the very queries that its agents were just trained on."""
+    settings = resources.settings
+    if not settings.continue_from:
+        return settings
+    weights = digest(*sorted(resources.folder.part(START).glob("*/*.safetensors")))
+    return settings.model_copy(update={"seed": zlib.crc32(weights.encode(), settings.seed)})
 
 
 class Reinforce:
@@ -92,25 +119,29 @@ class Reinforce:
         generator: AnyGenerator,
         settings: TrainerSettings,
         baseline: Baseline | None = None,
-        start: tuple[Masker, AnyGenerator] | None = None,
+        algorithm: Any = None,
+        start: Agents | None = None,
         masker_loss: Callable[[Masker], Tensor] | None = None,
     ) -> None:
         """With `start`, it trains copies of those agents instead, with the same anchors.
 
-        `masker_loss` is added to the loss of each update. A masker whose rate is 0 gets no gradient at all.
+        `baseline` and `algorithm` replace those that the settings name. `masker_loss` is added to the loss of each
+        update. A masker whose rate is 0 gets no gradient at all.
         """
-        self.core, self._settings, self._masker_loss = core, settings, masker_loss
+        self.core, self.reward, self._settings, self._masker_loss = core, core.reward, settings, masker_loss
+        self._algorithm = CheckedAlgorithm(settings, algorithm)
         self._rng = seed_stage(settings.seed, "reinforce", same_in_all=True)
         self._masker_anchor, self._generator_anchor = masker, generator
         first_masker, first_generator = start or (masker, generator)
-        self.masker, self.generator = trainable_copy(first_masker), trainable_copy(first_generator)
-        self._baseline = baseline or make_baseline(settings, len(core.examples.corpus.vocabulary), core.device)
+        self.agents = self.masker, self.generator = trainable_copy(first_masker), trainable_copy(first_generator)
+        words, is_value = len(core.examples.corpus.vocabulary), self._algorithm.algorithm.needs_values
+        self._baseline = baseline or make_baseline(settings, words, core.device, is_value)
         self._normalizer = Normalizer() if settings.normalize else None
         self._draws = Batches(np.zeros(len(core.examples)), settings.batch, self._rng, divided=False)
-        self.examples = np.zeros(0, dtype=np.int64)
-        """Those of the last step."""
         self.episodes = 0
-        self._rewards = self._advantages = torch.zeros(0)
+        self.refresh: CriticRefresh | None = None
+        self._drawn = np.zeros(0, dtype=np.int64)
+        self._rewards = self._values = self._advantages = torch.zeros(0)
         self._rollouts: Rollouts | None = None
         # What sampling has worked out, for the first pass of the objective.
         self._sampled_logits: Tensor | None = None
@@ -123,11 +154,13 @@ class Reinforce:
         self._optimizer = torch.optim.Adam(groups, fused=True)
         self._parallel_loss = processes.parallel(self.loss, self.masker, self.generator)
 
-    def stateful(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What a checkpoint must hold: the things that all processes share, and each one's own."""
+    def stateful(self) -> Stateful:
+        shared = {"masker": self.masker, "generator": self.generator, "optimizer": self._optimizer}
         own = {"draws": self._draws, "baseline": self._baseline, "normalizer": self._normalizer}
-        own |= self.core.reward.stateful()
-        return {"masker": self.masker, "generator": self.generator, "optimizer": self._optimizer}, own
+        return Stateful(shared, own | {"refresh": self.refresh} | self._algorithm.stateful, self.reward.stateful())
+
+    def examples(self) -> list[dict[str, str]]:
+        return self.core.episodes(torch.zeros(1, dtype=torch.long, device=self.core.device)).describe()
 
     def step(self) -> dict[str, float]:
         """One batch of episodes, and `epochs` updates. Gives the figures to log, which are those of the first."""
@@ -143,6 +176,9 @@ class Reinforce:
                 f"The gradient is not finite, at a mean reward of {numbers['reward']:.3g}. "
                 "Scale the reward down, or lower the learning rates."
             )
+        if self.refresh and (self.reward.training.step + 1) % self._settings.refresh_every == 0:
+            pairs, responses = self.core.examples.rows[self._drawn, 0].tolist(), self.core.episodes().responses
+            numbers["critic/loss"] = self.refresh.step(pairs, responses[:: self._settings.samples])
         return {name: value for name, value in numbers.items() if not math.isnan(value) and (name, value) != _NONE}
 
     def _update(self, loss: Tensor) -> dict[str, Tensor]:
@@ -167,7 +203,8 @@ class Reinforce:
             return self.objective()
         groups, scores = self.roll_out(examples)
         self._rewards, self._rollouts = groups.rewards.flatten(), None
-        self._advantages = advantages(self._baseline, self._settings.baseline, groups).flatten().float()
+        lead = advantages(self._baseline, self._settings.baseline, groups).flatten().float()
+        self._values = (self._rewards - lead).nan_to_num()
         if self._normalizer:
             self._normalizer.update(scores.terms)
         loss, figures = self.objective()
@@ -182,7 +219,7 @@ class Reinforce:
         """Sample and score the episodes, which stay in the core."""
         core, settings = self.core, self._settings
         random_pairs = processes.share(core.examples.random_pairs(examples, self._rng.random(len(examples))))
-        self.examples = examples = processes.share(examples)
+        self._drawn = examples = processes.share(examples)
         core.reset(examples, random_pairs, settings.samples)
         with autocast(core.device, settings.precision), record_function("step/mask"):
             self._sampled_logits = self._mask_logits(self.masker)
@@ -215,14 +252,11 @@ class Reinforce:
             by_token = recorded.terms(self._generator_anchor) if recorded else self._response_terms()
         masking, responding = (PolicyTerms(*(term.sum(1) for term in terms)) for terms in (by_word, by_token))
         written = torch.cat([real, with_end(core.response) != PAD], 1)
+        loss = self._policy_loss(torch.cat([by_word.log_probability, by_token.log_probability], 1), written)
+        # The anchors pull on the policy at the visited states, and not on which states are visited.
         masker_anchor = settings.masker_anchor * self._is_pulled(self.masker, self._masker_anchor)
         generator_anchor = settings.generator_anchor * self._is_pulled(self.generator, self._generator_anchor)
-        if settings.algorithm == "reinforce":
-            loss = reinforce_loss(masking, self._advantages, masker_anchor)
-            loss = loss + reinforce_loss(responding, self._advantages, generator_anchor)
-        else:
-            loss = self._clipped_loss(torch.cat([by_word.log_probability, by_token.log_probability], 1), written)
-            loss = loss + (masker_anchor * masking.kl + generator_anchor * responding.kl).mean()
+        loss = loss + (masker_anchor * masking.kl + generator_anchor * responding.kl).mean()
         if self._masker_loss and settings.masker_rate:
             loss = loss + self._masker_loss(self.masker)
         words = core.words.sum().clamp(min=1)
@@ -239,17 +273,17 @@ class Reinforce:
         """At its anchor, the KL's gradient is only rounding. With no advantage beside it, Adam would magnify that."""
         return bool(self._advantages.any()) or not all(map(torch.equal, agent.parameters(), anchor.parameters()))
 
-    def _clipped_loss(self, log_probabilities: Tensor, written: Tensor) -> Tensor:
-        """The mask is an episode's first turn, and the response its second. The anchors are exact, and stay outside."""
+    def _policy_loss(self, log_probabilities: Tensor, written: Tensor) -> Tensor:
+        """The mask is an episode's first turn, and the response its second."""
         core, settings = self.core, self._settings
         if self._rollouts is None:  # the first pass
             ids, old = torch.cat([core.keep, with_end(core.response)], 1), log_probabilities.detach()
             turns = (torch.arange(ids.shape[1], device=core.device) >= core.max_length).long().expand_as(ids)
             rewards = torch.stack([torch.zeros_like(self._rewards), self._rewards], 1)
-            self._rollouts = Rollouts(ids, written, turns, old, old, rewards, settings.samples)
-            values = (self._rewards - self._advantages).nan_to_num()[:, None].expand_as(old)  # the baseline's
-            self._advantages = advantages_of(settings.algorithm, self._rollouts, values, pool=processes.pooled)[0]
-        return policy_loss(settings.algorithm, self._rollouts, self._advantages, log_probabilities, settings.clip_range)
+            given = settings.samples, self._values[:, None].expand_as(old)
+            self._rollouts = Rollouts(ids, written, turns, old, old, rewards, *given, clip_range=settings.clip_range)
+            self._advantages = self._algorithm.advantages(self._rollouts)
+        return self._algorithm.loss(self._rollouts, self._advantages, log_probabilities)
 
     def _mask_logits(self, masker: Masker) -> Tensor:
         """A query's samples share them."""
@@ -288,16 +322,36 @@ class Reinforce:
         return self._training_reward(core.score())
 
 
+class CriticRefresh:
+    def __init__(self, critic: Critic, corpus: Corpus, settings: Settings) -> None:
+        # Two negatives, so that the policy's sample does not crowd out the hard ones.
+        settings = settings.model_copy(update={"hard_negatives": max(settings.hard_negatives, 2)})
+        self._rng = np.random.default_rng(settings.seed)
+        training = training_of(critic, corpus, settings, self._rng)
+        self._critic, self._clip_norm = critic.requires_grad_(), settings.clip_norm
+        self._optimizer = torch.optim.Adam(critic.parameters(), settings.refresh_rate * critic.usual_rate)
+        self._loss = processes.parallel(training.loss, critic)
+
+    def state_dict(self) -> dict[str, Any]:
+        parts = {"critic": self._critic.state_dict(), "optimizer": self._optimizer.state_dict()}
+        return parts | {"rng": self._rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._critic.load_state_dict(state["critic"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._rng.bit_generator.state = state["rng"]
+
+    def step(self, pairs: Sequence[int], generated: Sequence[str]) -> float:
+        """One update of the critic, in place. Gives its loss."""
+        self._critic.train()
+        loss = self._loss(pairs, generated)
+        self._optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self._critic.parameters(), self._clip_norm)
+        self._optimizer.step()
+        self._critic.eval()
+        return loss.item()
+
+
 def _uniform(like: Tensor, *more: int) -> Tensor:
     return processes.share(torch.rand(len(like) * processes.count(), like.shape[1], *more, device=like.device))
-
-
-def trainable_copy(network: N) -> N:
-    """Without dropout, so that sampling and scoring see one policy."""
-    clone = copy.deepcopy(network).unfreeze().eval()
-    for module in clone.modules():
-        if isinstance(module, nn.RNNBase):
-            # cuDNN differentiates a recurrent layer only in training mode.
-            module.dropout = 0.0
-            module.train().flatten_parameters()
-    return clone

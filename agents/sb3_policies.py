@@ -7,8 +7,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from dialogym.agents.estimators import mask_terms
-from dialogym.agents.pretrained import pretrained_agent, task_of
-from dialogym.agents.reinforce import trainable_copy
+from dialogym.agents.pretrained import pretrained_agent, task_of, trainable_copy
 from dialogym.corpus.vocabulary import END, PAD
 from dialogym.errors import DialogymError, import_extra
 from dialogym.models.generator import Generator

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     AfterValidator,
@@ -17,6 +17,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from dialogym.arguments import refuse_secrets
@@ -89,6 +90,14 @@ class CommonSettings(_Group):
     wandb: bool = _field(False, "also log the figures to Weights & Biases")
     checkpoint_seconds: float = _field(60.0, "time between checkpoints within a training stage", ge=0)
 
+    own_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Where a command's defaults differ from those of the fields, which are the cascade's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_own_defaults(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {**cls.own_defaults, **values}
+
     @property
     def trains_transformer(self) -> bool:
         return False
@@ -144,6 +153,44 @@ class CommonSettings(_Group):
     def of(self, *groups: type[BaseModel]) -> dict[str, Any]:
         """The values of some groups' fields."""
         return {name: getattr(self, name) for group in groups for name in group.model_fields}
+
+
+class StepSettings(_Clipping):
+    """Reinforcement learning"""
+
+    algorithm: str = _field(
+        "reinforce", "rloo, grpo, ppo or file.py:name; cascade also has reinforce, and sb3 has only ppo and a2c"
+    )
+    steps: int = _field(150, "batches of episodes to play and learn from", ge=1, le=10**8)
+    batch: int = _field(32, "prompts in a step", ge=1, le=16384)
+    samples: int = _field(4, "episodes for each prompt", ge=1, le=1024)
+    epochs: int = _field(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
+    clip_range: float = _field(0.2, "how far later passes may move an action's probability", gt=0)
+
+    @field_validator("samples")
+    @classmethod
+    def _few_enough_episodes(cls, samples: int, earlier: ValidationInfo) -> int:
+        if samples * earlier.data.get("batch", 1) > _MOST_EPISODES:
+            raise ValueError(f"a step has at most {_MOST_EPISODES:,} episodes, which is batch times samples")
+        return samples
+
+
+class HeldOutSettings(_Group):
+    """Sampling, and the measurements on held-out prompts"""
+
+    temperature: float = _field(0.7, "of the policy that writes, in sampling and scoring alike", gt=0)
+    judge: str = _field("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
+    test_queries: int = _field(1500, "most held-out prompts behind the report", ge=1)
+    check_every: int = _field(25, "steps between live checks on held-out prompts", ge=1)
+    check_queries: int = _field(256, "held-out prompts behind a live check", ge=1)
+
+
+class LoraSettings(_Group):
+    lora_rank: int = _field(0, "of the LoRA weights that a causal model trains; 0 trains all weights", ge=0, le=1024)
+
+
+class TrainingSettings(StepSettings, HeldOutSettings, CommonSettings):
+    """What every command of reinforcement learning has."""
 
 
 class RunSettings(CommonSettings):
@@ -215,11 +262,10 @@ class PretrainingSettings(_Group):
     judge_steps: int = _field(300, "training steps of the second critic, which is never trained against", ge=1)
 
 
-class LanguageModelSettings(_Group):
+class LanguageModelSettings(LoraSettings):
     """Pretrained language models as generators"""
 
     generator: str = _field("lstm", "lstm, rgrw, or a Hugging Face causal model by its name or folder", min_length=1)
-    lora_rank: int = _field(0, "above 0, a causal model trains only LoRA weights of this rank", ge=0, le=1024)
     tuning_steps: int = _field(400, "steps of a language model's tuning on the corpus", ge=1)
     tuning_batch: int = _field(32, "examples in a step of that tuning", ge=1, le=16384)
     tuning_rate: float = _field(2e-3, "its peak learning rate for new weights; pretrained ones get a twentieth", gt=0)
@@ -275,33 +321,27 @@ class RewardSettings(_Group):
     copy_source: Literal["both", "query", "retrieved"] = _field("both", "what the copy penalty compares with")
 
 
-class EpisodeSettings(_Group):
+class EpisodeSettings(HeldOutSettings):
     """Episodes and their evaluation"""
 
     retrieval: Literal["query", "response"] = _field("query", "how a training episode's pair is retrieved")
     search: Literal["meaning", "words"] = _field(
         "meaning", "a query retrieves a response that suits it, or that of a query with its words"
     )
-    temperature: float = _field(0.7, "of the generator's policy, in sampling and scoring alike", gt=0)
     beam: int = _field(5, "beam width of decoded responses; 1 is greedy", ge=1, le=128)
     beam_repeats: bool = _field(False, "let a decoded response repeat a bigram or an uncommon word")
-    judge: str = _field("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
-    test_queries: int = _field(1500, "most held-out queries behind the report", ge=2)
-    check_every: int = _field(25, "steps between live checks on validation queries", ge=1)
-    check_queries: int = _field(256, "validation queries behind a live check", ge=2)
+
+    @field_validator("test_queries", "check_queries")
+    @classmethod
+    def _two_to_mismatch(cls, queries: int) -> int:
+        if queries < 2:
+            raise ValueError("the cascade also scores each response under another query, and so needs 2 or more")
+        return queries
 
 
-class ReinforceSettings(_Clipping):
+class ReinforceSettings(StepSettings):
     """Reinforcement learning"""
 
-    algorithm: Literal["reinforce", "rloo", "grpo", "ppo"] = _field(
-        "reinforce", "reinforce takes --baseline; the others have their own, and clip their steps"
-    )
-    epochs: int = _field(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
-    clip_range: float = _field(0.2, "how far later passes may move an action's probability", gt=0)
-    steps: int = _field(150, "policy-gradient steps", ge=1)
-    batch: int = _field(32, "queries in a step", ge=1, le=16384)
-    samples: int = _field(4, "episodes for each query", ge=1, le=1024)
     baseline: str = _field(
         "leave-one-out", "none, moving-average, self-critical, leave-one-out, learned, or file.py:name"
     )
@@ -318,18 +358,11 @@ class ReinforceSettings(_Clipping):
     refresh_every: int = _field(0, "train the critic on the policy's samples every so many steps", ge=0)
     refresh_rate: float = _field(0.1, "learning rate of that training, as a share of the usual one", gt=0)
 
-    @field_validator("samples")
-    @classmethod
-    def _few_enough_episodes(cls, samples: int, earlier: ValidationInfo) -> int:
-        if samples * earlier.data.get("batch", 1) > _MOST_EPISODES:
-            raise ValueError(f"a step has at most {_MOST_EPISODES:,} episodes, which is batch times samples")
-        return samples
-
 
 # A part that reads more than one group takes one of these, so that mypy holds it to what it reads.
 # fmt: off
 class EvaluationSettings(EpisodeSettings, RunSettings): ...
-class TrainerSettings(ReinforceSettings, EvaluationSettings): ...
+class TrainerSettings(ReinforceSettings, EvaluationSettings, TrainingSettings): ...
 class WeightTrainingSettings(_Clipping, WeightSettings, RunSettings): ...
 class TuningSettings(_Clipping, LanguageModelSettings, RunSettings): ...
 class PretrainerSettings(_Clipping, PretrainingSettings, CorpusSettings, RunSettings): ...

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from dialogym.jobs.start import make_plan
+from dialogym.jobs.cascade import make_plan
 from dialogym.jobs.starter import make_starter
 from dialogym.progress import Progress
 from dialogym.rewards.registry import BUILT_IN

@@ -22,8 +22,8 @@ from dialogym.critics.settings import CriticCommandSettings
 from dialogym.critics.training import measure_critic
 from dialogym.errors import DialogymError
 from dialogym.files import new_folder, read_json, write_json
+from dialogym.jobs.cascade import make_plan
 from dialogym.jobs.launch import launch
-from dialogym.jobs.start import make_plan
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.hub import fetch
 from dialogym.models.word_vectors import WordVectors

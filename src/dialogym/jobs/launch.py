@@ -1,4 +1,4 @@
-"""What every training command does with its folder: `--out`, `--resume`, `--config`, the lock and the log."""
+"""How every training command starts, resumes or continues a run: its options, its folder, the lock and the log."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -7,11 +7,14 @@ from typing import Any
 
 from dialogym import processes
 from dialogym.errors import DialogymError
+from dialogym.models.devices import frozen_in, pick_device
+from dialogym.plugins import spec_of
 from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import display
 from dialogym.rewards.mix import Term, parse_terms
 from dialogym.runs.folder import (
+    START,
     RunFolder,
     fresh_path,
     is_out_of_space,
@@ -21,20 +24,22 @@ from dialogym.runs.folder import (
     resumed_settings,
 )
 from dialogym.runs.log import RunLog, check_trackers
+from dialogym.runs.resources import check_judge
 from dialogym.settings import CommonSettings, read_config, with_config
 from dialogym.trust import remember, trusting, vet
+
+_OBJECTS = ("baseline", "algorithm")
 
 
 @contextmanager
 def launch(command: str, options: Mapping[str, Any], progress: Progress | None = None) -> Iterator["Launch"]:
-    """`options` has settings, and may have `out`, `resume`, `config`, `trust_code`, `callback` and reward callables.
+    """`options` has settings, and may have `out`, `resume`, `config`, `trust_code`, `callback` and a user's objects.
 
     with launch("learn", options, progress) as start:
         settings = start.settings(LearnSettings)
+        start.adopt(settings)
         ...  # every check: a new run has nothing on disk yet
         log = start.begin(settings)
-        for step in log.steps("Learn", settings.steps, state):
-            ...
 
     Under `torchrun`, every process makes the same calls, and the first alone shows and writes.
     """
@@ -47,6 +52,21 @@ def launch(command: str, options: Mapping[str, Any], progress: Progress | None =
         yield Launch(command, options, shown, held)
 
 
+def check_training(settings: Any) -> None:
+    """What can be wrong with the settings of any command of reinforcement learning."""
+    pick_device(settings.device)
+    if settings.batch % processes.count():
+        raise DialogymError(f"--batch {settings.batch} cannot be shared evenly among {processes.count()} processes.")
+    check_judge(settings.judge, settings.critic)
+
+
+def inherited(source: RunFolder, stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the `stored` settings of `source` that a run which starts from it takes, since it chose no others."""
+    taken = {name: value for name, value in stored.items() if name not in chosen}
+    vet(taken, source.path / "config.toml")
+    return taken
+
+
 class Launch:
     def __init__(self, command: str, options: Mapping[str, Any], shown: Progress, held: ExitStack) -> None:
         given = {name: value for name, value in options.items() if value is not None and name != "trust_code"}
@@ -55,8 +75,11 @@ class Launch:
         if not (self._callback is None or callable(self._callback)):
             raise DialogymError("callback must be a function, which is given each line of metrics.jsonl as a dict.")
         self._command, self._held, self.display = command, held, shown
-        self.chosen = with_config(config, given)
-        """The settings that were given, over those of `config`. Rewards stand in it by their names."""
+        self.objects = {name: given[name] for name in _OBJECTS if not isinstance(given.get(name, ""), str)}
+        """The user's own code that was passed from Python, and not by name."""
+        self.chosen = with_config(config, given | {name: spec_of(own) for name, own in self.objects.items()})
+        """The settings that were given, over those of `config`. Rewards and `objects` stand in it by their names."""
+        self._earlier = ""
         path = by_first(lambda: Path(out).expanduser() if out else fresh_path(command))
         self.folder = RunFolder(path)
         self.is_resumed = by_first(lambda: is_resumed(path, resume, bool(out), bool(self.chosen), shown))
@@ -69,9 +92,10 @@ class Launch:
         """A new run's are the chosen ones. A resumed run's are its own, and no chosen one may differ from them."""
         return resumed_settings(self.folder, self.chosen, schema) if self.is_resumed else schema.resolve(self.chosen)
 
-    def vet(self, stored: Mapping[str, Any], source: Path) -> None:
-        """Call this before anything that a file's settings name is run or asked."""
-        vet({name: value for name, value in stored.items() if name not in self.chosen}, source)
+    def adopt(self, settings: CommonSettings) -> None:
+        """Call this before any reward, partner or judge is opened. `begin` then copies in what the run continues."""
+        self._held.enter_context(frozen_in(settings.frozen_precision))
+        self._earlier = settings.continue_from
 
     def terms(self, settings: Any) -> list[Term]:
         """The rewards that were given, or else those that `settings` name. Each is loaded once."""
@@ -91,6 +115,8 @@ class Launch:
                 remember(settings.model_dump(), self.folder.path)
                 self._hold()
             self._held.enter_context(self._ending_a_failure(was_there))
+            if self._earlier and not self.folder.has(START):
+                self.folder.copy_from(RunFolder.open(self._earlier), "trained", START)
 
         by_first(enter)
         return self._held.enter_context(RunLog(self.folder, self.display, settings, self._callback).running())
@@ -112,7 +138,7 @@ class Launch:
         if (command := RunFolder.open(path).command) != self._command:
             raise DialogymError(f"The run in {path} was made by {command}. {self.folder.how_to_resume}")
         self._hold()
-        self.vet(read_config(path / "config.toml"), path / "config.toml")
+        inherited(self.folder, read_config(path / "config.toml"), self.chosen)
 
     def _hold(self) -> None:
         self._held.enter_context(self.folder.locked())

@@ -1,13 +1,17 @@
 """The settings that a Stable-Baselines3 run adds."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, field_validator
 
 from dialogym.settings import Settings
 
+SB3_ALGORITHMS = ("ppo", "a2c")
 ENVIRONMENTS = ("dialogym/Response-v0", "dialogym/SkeletonMask-v0", "dialogym/SkeletonMaskOneShot-v0")
-SHARED_FIELDS = ("steps", "masker_rate", "generator_rate", "masker_anchor", "generator_anchor", "clip_norm")
+SHARED_FIELDS = (
+    "algorithm", "steps", "epochs", "clip_range", "clip_norm", "masker_rate", "generator_rate", "masker_anchor",
+    "generator_anchor",
+)  # fmt: skip
 """The fields of `ReinforceSettings` that apply here too. A step is one rollout and its updates."""
 
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -20,13 +24,10 @@ _PRESETS: dict[str, dict[str, Any]] = {
 class Sb3Group(BaseModel):
     """Stable-Baselines3"""
 
-    algorithm: Literal["ppo", "a2c"] = Field(default="ppo", description="what trains the agent")
     env: str = Field(default=ENVIRONMENTS[0], description="Response-v0, SkeletonMask-v0 or SkeletonMaskOneShot-v0")
     slots: int = Field(default=64, description="episodes played side by side", ge=1, le=16384)
     rollout: int = Field(default=48, description="actions of each slot between updates", ge=2, le=16384)
     minibatch: int = Field(default=768, description="actions in one of PPO's updates", ge=2)
-    epochs: int = Field(default=1, description="PPO's passes over a rollout", ge=1, le=100)
-    clip_range: float = Field(default=0.2, description="PPO's clipping", gt=0)
 
     @field_validator("env")
     @classmethod
@@ -37,7 +38,16 @@ class Sb3Group(BaseModel):
         return full
 
 
-class Sb3Settings(Sb3Group, Settings):  # type: ignore[misc]  # its algorithms replace our trainer's
+class Sb3Settings(Sb3Group, Settings):
+    own_defaults: ClassVar = {"algorithm": "ppo"}
+
+    @field_validator("algorithm")
+    @classmethod
+    def _theirs(cls, name: str) -> str:
+        if name not in SB3_ALGORITHMS:
+            raise ValueError(f"the algorithms of sb3 are {' and '.join(SB3_ALGORITHMS)}. For others, see cascade")
+        return name
+
     @field_validator("precision", "normalize", "refresh_every", "generator", "continue_from")
     @classmethod
     def _only_in_our_trainer(cls, value: Any) -> Any:

@@ -13,7 +13,7 @@ from dialogym.critics.choices import SCORES, rated
 from dialogym.critics.strong import StrongCritic, fit_strong_critic, wrong_replies
 from dialogym.errors import DialogymError
 from dialogym.files import new_folder
-from dialogym.jobs.start import start_run
+from dialogym.jobs.cascade import start_run
 from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import MATCHES, Resources

@@ -6,12 +6,14 @@ import random
 import shutil
 import sys
 import sysconfig
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +23,36 @@ from dialogym import processes
 from dialogym.errors import DialogymError
 from dialogym.files import damaged_file, new_folder, read_manifest, write_manifest
 from dialogym.models.state import TrainingState, passed_over, state_of
+from dialogym.progress import Resumable
 from dialogym.runs.folder import SPENT, file_stem
 
 FORMAT_VERSION = 1
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_MOST_ITEMS, _DEPTH = 30, 3
 
 
 class Checkpoints:
-    def __init__(self, run: Path, stage: str) -> None:
-        self._folder = run / "checkpoints" / file_stem(stage)
+    """Those of one stage of a run. Every process makes the same calls, and the first writes."""
+
+    def __init__(self, run: Path, stage: str, note: Callable[[str], None]) -> None:
+        self._folder, self._stage, self._note = run / "checkpoints" / file_stem(stage), stage, note
+        self._saved = time.monotonic()
+
+    def resume(self, state: Resumable) -> int:
+        """Put `state` back as the last checkpoint has it. Gives that one's step, or 0 if there is none."""
+        if done := processes.by_first(self.last_good):
+            state.restore(self.read(done))
+            self._note(f"{self._stage}: going on after step {done:,}.")
+        self._saved = time.monotonic()
+        return done
+
+    def save(self, step: int, state: Resumable, seconds: float) -> None:
+        """Write a checkpoint, if the last one is `seconds` old."""
+        if processes.gathered(time.monotonic() - self._saved >= seconds)[0]:
+            captured = state.capture()
+            if processes.rank() == 0:
+                self.write(step, captured)
+            self._saved = time.monotonic()
 
     def write(self, step: int, state: Any) -> None:
         tensors: dict[str, torch.Tensor] = {}
@@ -41,16 +65,16 @@ class Checkpoints:
 
     def mark_finished(self) -> None:
         """The stage has ended, so they may go once its result is stored."""
-        if self._folder.is_dir():
+        if processes.rank() == 0 and self._folder.is_dir():
             (self._folder / SPENT).touch()
 
-    def last_good(self, note: Callable[[str], None]) -> int:
+    def last_good(self) -> int:
         """Its step, or 0. Damaged ones that are later are named and removed."""
         for step in self._steps():
             damaged = damaged_file(self._folder / str(step), must_be_listed=True)
             if not damaged:
                 return step
-            note(f"The checkpoint {damaged} is damaged. Going back to the one before it, or to the stage's start.")
+            self._note(f"The checkpoint {damaged} is damaged. Going back to the one before, or to the stage's start.")
             shutil.rmtree(self._folder / str(step))
         return 0
 
@@ -61,6 +85,102 @@ class Checkpoints:
 
     def _steps(self) -> list[int]:
         return sorted((int(path.name) for path in self._folder.glob("*") if path.name.isdecimal()), reverse=True)
+
+
+class Stateful(NamedTuple):
+    """What a trainer's checkpoints hold, each thing by its name."""
+
+    shared: Mapping[str, Any]
+    """Alike in every process, with the `optimizer`. A trainer that has none gets no checkpoints."""
+    own: Mapping[str, Any]
+    rewards: Mapping[str, Any]
+    """The user's. Each process has its own of these too."""
+
+
+class TrainerCheckpoints(TrainingState):
+    """Those of reinforcement learning, which calls a user's code and must lose no step when that fails.
+
+    A step asks for its rewards before it changes a weight. So if it fails, the weights as they are and a copy of all
+    else from its beginning make a checkpoint of the step before. A process may fail alone, so each has all the copies.
+    """
+
+    def __init__(self, run: Path, stage: str, things: Stateful, note: Callable[[str], None]) -> None:
+        """Make this just before the first check, which a resumed run repeats.
+
+        A checkpoint puts the rewards' attributes back, so that check must see those that the run began with, or the
+        two sides would be scored differently.
+        """
+        super().__init__(things.shared, {**things.own, **things.rewards})
+        self._files, self._note = Checkpoints(run, stage, note), note
+        self._starting, rewards = Checkpoints(run, "rewards-before-training", note), TrainingState({}, things.rewards)
+        if processes.by_first(self._starting.last_good):
+            rewards.restore(self._starting.read(1))
+        self._starting_state = copied(rewards.capture()) if any(map(state_of, things.rewards.values())) else None
+        self._named: set[tuple[str, str]] = set()
+        self._is_updated = False
+        # A list that the hook empties. If the hook held `self`, the optimiser's memory would outlive the stage.
+        self._before_update = copies = list[dict[str, Any]]()
+        if things.shared:
+            things.shared["optimizer"].register_step_pre_hook(lambda *_: copies.clear())
+
+    def resume(self) -> int:
+        self._globals = self._marks()
+        return self._files.resume(self)
+
+    @contextmanager
+    def salvaging(self, step: int) -> Iterator[None]:
+        """If the step within fails or is stopped, this names it and checkpoints the work before it."""
+        for owner, thing in self._own.items():
+            self._name(owner, passed_over(thing))
+        self._is_updated = False
+        self._before_update[:] = processes.gathered(copied(self._capture_own()))
+        try:
+            yield
+        except DialogymError as error:
+            error.args = (f"{error} {self._salvage(step)}",)
+            raise
+        except KeyboardInterrupt as stop:
+            stop.add_note(self._salvage(step))
+            raise
+        for owner, marks in self._marks().items():
+            self._name(owner, [name for name in marks if marks[name] != self._globals[owner].get(name)], "the global ")
+
+    def mark_updated(self, step: int) -> None:
+        """Nothing is left of the step but its live check. A run that fails before the first leaves nothing behind."""
+        self._is_updated = True
+        if step == 1 and self._starting_state and processes.rank() == 0:
+            self._starting.write(1, self._starting_state)
+            self._starting.mark_finished()
+
+    def save(self, step: int, seconds: float) -> None:
+        if self._shared:
+            self._files.save(step, self, seconds)
+
+    def mark_finished(self) -> None:
+        self._files.mark_finished()
+
+    def _salvage(self, step: int) -> str:
+        is_whole = self._is_updated and processes.count() == 1  # only the live check failed
+        if self._shared and self._before_update and step > 1:
+            self._files.write(step - 1, self._with_shared(self._before_update))
+        elif self._shared and is_whole and all(weight.isfinite().all() for weight in self._weights):
+            self._files.write(step, self.capture())
+        kept = self._files.last_good()
+        holds = f", and a checkpoint holds the work up to step {kept:,}" if kept else ""
+        return f"That was at step {step:,}{holds}."
+
+    def _marks(self) -> dict[str, dict[str, str]]:
+        return {owner: _global_marks(thing) for owner, thing in self._own.items() if not hasattr(thing, "state_dict")}
+
+    def _name(self, owner: str, names: list[str], kind: str = "") -> None:
+        """State that a checkpoint leaves out is named once, when it is first seen."""
+        if new := [name for name in names if (owner, name) not in self._named]:
+            self._named.update((owner, name) for name in new)
+            self._note(
+                f"Checkpoints leave out {kind}{', '.join(new)} of the {owner.replace('/', ' ')}. "
+                "Where such state changes, a resumed run may differ from an unbroken one. To keep it, give your object "
+                "the methods state_dict() and load_state_dict(), and no secret in them."
+            )
 
 
 def copied(state: Any) -> Any:
@@ -114,11 +234,7 @@ def _filled(outline: Any, tensors: dict[str, torch.Tensor]) -> Any:
     return outline
 
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_MOST_ITEMS, _DEPTH = 30, 3
-
-
-def global_marks(thing: Any) -> dict[str, str]:
+def _global_marks(thing: Any) -> dict[str, str]:
     """For each variable of a module or class that the user's code names, a text that changes when its value does."""
     marks: dict[str, str] = {}
     seen: set[int] = set()
@@ -172,76 +288,3 @@ def _mark(value: Any, depth: int = _DEPTH) -> str:
         items = islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS if depth else 0)
         return repr([len(value), *(_mark(item, depth - 1) for item in items)])
     return _mark(vars(value), depth) if hasattr(value, "__dict__") and _is_users(type(value)) else repr(value)
-
-
-class StartingRewards:
-    """A user's rewards as they were before the first check. Make one just before that check.
-
-    A resumed run repeats the check, since a reward may have been mended. A checkpoint then puts the rewards' attributes
-    back, so the check must see the stored attributes too, or the two sides would be scored differently.
-    """
-
-    def __init__(self, run: Path, rewards: Mapping[str, Any], note: Callable[[str], None]) -> None:
-        self._kept, state = Checkpoints(run, "rewards-before-training"), TrainingState({}, rewards)
-        if processes.by_first(lambda: self._kept.last_good(note)):
-            state.restore(self._kept.read(1))
-        self._state = copied(state.capture()) if any(map(state_of, rewards.values())) else None
-
-    def keep(self) -> None:
-        """Call this once the first step is done. A run that fails before that leaves nothing behind."""
-        if self._state and processes.rank() == 0:
-            self._kept.write(1, self._state)
-            self._kept.mark_finished()
-
-
-class RewardedState(TrainingState):
-    """`shared` has the `optimizer`, and `own` has the user's rewards and baseline.
-
-    A step asks for its rewards before it changes a weight. So if it fails, the weights as they are and a copy of `own`
-    from its beginning make a checkpoint of the step before. A process may fail alone, so each has all the copies.
-    """
-
-    def __init__(self, shared: Mapping[str, Any], own: Mapping[str, Any], before: Mapping[str, float]) -> None:
-        """`before` has the figures of the check before training, by the reward as it is now."""
-        super().__init__(shared, own)
-        self.before, self.is_updated = before, False
-        """The loop sets `is_updated` once nothing is left of a step but its live check."""
-        self._globals = self._global_marks()
-        self._named: set[tuple[str, str]] = set()
-        # A list that the hook empties. If the hook held `self`, the optimiser's memory would outlive the stage.
-        self._before_update = copies = list[dict[str, Any]]()
-        shared["optimizer"].register_step_pre_hook(lambda *_: copies.clear())
-
-    def begin_step(self, note: Callable[[str], None]) -> None:
-        """An attribute is named once, when it is first seen to hold what a checkpoint leaves out."""
-        for owner, thing in self._own.items():
-            if new := [name for name in passed_over(thing) if (owner, name) not in self._named]:
-                self._name(owner, new, "", note)
-        self.is_updated = False
-        self._before_update[:] = processes.gathered(copied(self._capture_own()))
-
-    def end_step(self, note: Callable[[str], None]) -> None:
-        """A global variable is named once, when it is first seen to change."""
-        for owner, marks in self._global_marks().items():
-            changed = [name for name, mark in marks.items() if mark != self._globals[owner].get(name)]
-            if new := [name for name in changed if (owner, name) not in self._named]:
-                self._name(owner, new, "the global ", note)
-
-    def _global_marks(self) -> dict[str, dict[str, str]]:
-        return {owner: global_marks(thing) for owner, thing in self._own.items() if not hasattr(thing, "state_dict")}
-
-    def _name(self, owner: str, names: list[str], kind: str, note: Callable[[str], None]) -> None:
-        self._named.update((owner, name) for name in names)
-        note(
-            f"Checkpoints leave out {kind}{', '.join(names)} of the {owner.replace('/', ' ')}. "
-            "Where such state changes, a resumed run may differ from an unbroken one. To keep it, give your object the "
-            "methods state_dict() and load_state_dict(), and no secret in them."
-        )
-
-    def salvage(self, step: int) -> tuple[int, dict[str, Any]] | None:
-        """After a failure within `step`, the last step that can be checkpointed, with its state."""
-        if self._before_update:
-            return step - 1, self._with_shared(self._before_update)
-        if self.is_updated and processes.count() == 1 and all(weight.isfinite().all() for weight in self._weights):
-            return step, self.capture()  # the update is done, and the live check after it failed
-        return None

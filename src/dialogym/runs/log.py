@@ -13,7 +13,7 @@ from dialogym.errors import DialogymError, import_extra
 from dialogym.files import read_json, write_text
 from dialogym.plugins import describe_failure
 from dialogym.progress import Progress, Resumable
-from dialogym.runs.checkpoints import Checkpoints, RewardedState
+from dialogym.runs.checkpoints import Checkpoints
 from dialogym.runs.folder import RunFolder
 from dialogym.settings import CommonSettings
 
@@ -22,24 +22,15 @@ Tracker = Callable[[dict[str, Any]], object]
 Note = Callable[[str], None]
 
 
-def summary_writer() -> Any:
+def _summary_writer() -> Any:
     return import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
 
 
 def check_trackers(settings: CommonSettings) -> None:
     if settings.tensorboard:
-        summary_writer()
+        _summary_writer()
     if settings.wandb:
         import_extra("wandb", "wandb")
-
-
-def open_trackers(
-    folder: RunFolder, settings: CommonSettings, callback: Tracker | None, note: Note, held: ExitStack
-) -> list[Tracker]:
-    """They close with `held`."""
-    trackers = [_tensorboard(folder, held)] if settings.tensorboard else []
-    trackers += [_wandb(folder, settings, note, held)] if settings.wandb else []
-    return trackers + ([_forgiving(callback, note)] if callback else [])
 
 
 def _figures(row: Mapping[str, Any]) -> dict[str, float]:
@@ -52,7 +43,7 @@ def _figures(row: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _tensorboard(folder: RunFolder, held: ExitStack) -> Tracker:
-    board = held.enter_context(summary_writer()(folder.path / "tensorboard"))
+    board = held.enter_context(_summary_writer()(folder.path / "tensorboard"))
     return lambda row: [board.add_scalar(name, value, row["step"]) for name, value in _figures(row).items()]
 
 
@@ -114,36 +105,21 @@ class RunLog(Progress):
     ) -> None:
         self._folder, self._display, self._seconds = folder.path, display, settings.checkpoint_seconds
         self._path, self._writes = folder.path / "metrics.jsonl", processes.rank() == 0
-        self._stage, self._started, self._held = "", 0.0, ExitStack()
-        self._trackers = open_trackers(folder, settings, callback, self.note, self._held) if self._writes else []
-        self._playing: tuple[int, RewardedState] | None = None
+        self._stage, self._done, self._started, self._held = "", 0, 0.0, ExitStack()
+        self._trackers: list[Tracker] = []
+        if self._writes:
+            self._trackers += [_tensorboard(folder, self._held)] if settings.tensorboard else []
+            self._trackers += [_wandb(folder, settings, self.note, self._held)] if settings.wandb else []
+            self._trackers += [_forgiving(callback, self.note)] if callback else []
 
     @contextmanager
     def running(self) -> Iterator[Self]:
-        """If a step of reinforcement learning fails or is stopped, this names it and checkpoints the work before it."""
+        """The trackers close as this ends."""
         with self._held:
-            try:
-                yield self
-            except DialogymError as error:
-                if self._playing:
-                    error.args = (f"{error} {self._salvage(*self._playing)}",)
-                raise
-            except KeyboardInterrupt as stop:
-                if self._playing:
-                    stop.add_note(self._salvage(*self._playing))
-                raise
-
-    def _salvage(self, step: int, state: RewardedState) -> str:
-        checkpoints = Checkpoints(self._folder, self._stage)
-        if (last := state.salvage(step)) and last[0]:
-            checkpoints.write(*last)
-        kept = checkpoints.last_good(self.note)
-        return f"That was at step {step:,}" + (
-            f", and a checkpoint holds the work up to step {kept:,}." if kept else "."
-        )
+            yield self
 
     def start(self, stage: str, total: int, done: int = 0) -> None:
-        self._stage, self._started, self._playing = stage, time.monotonic(), None
+        self._stage, self._done, self._started = stage, done, time.monotonic()
         if self._writes:  # a resumed run does the steps after its checkpoint again
             rows = [row for row in self._rows() if row["stage"] != stage or (done and row["step"] <= done)]
             self._started -= max((row["seconds"] for row in rows if row["stage"] == stage), default=0)
@@ -151,35 +127,13 @@ class RunLog(Progress):
         self._display.start(stage, total, done)
 
     def steps(self, stage: str, total: int, state: Resumable) -> Iterator[int]:
-        checkpoints = Checkpoints(self._folder, stage)
-        done = processes.by_first(lambda: checkpoints.last_good(self.note))
-        if done:
-            state.restore(checkpoints.read(done))
-            self.note(f"{stage}: going on after step {done:,}.")
-        self.start(stage, total, done)
-        rewarded = state if isinstance(state, RewardedState) else None
-        if rewarded and not done:
-            self.log(0, {**rewarded.before, "episodes": 0})
-        elif rewarded and self._writes:
-            self._restate_checks(rewarded.before)
-        saved = time.monotonic()
+        checkpoints = Checkpoints(self._folder, stage, self.note)
+        self.start(stage, total, done := checkpoints.resume(state))
         for step in range(done + 1, total + 1):
-            if rewarded:
-                rewarded.begin_step(self.note)
-                self._playing = step, rewarded
             yield step
-            self._playing = None
-            if rewarded:
-                rewarded.end_step(self.note)
-            # The evaluation that follows the last step asks the reward too, and may fail.
-            if processes.gathered(time.monotonic() - saved >= self._seconds)[0] or (rewarded and step == total):
-                captured = state.capture()
-                if self._writes:
-                    checkpoints.write(step, captured)
-                saved = time.monotonic()
+            checkpoints.save(step, state, self._seconds)
             self.advance()
-        if self._writes:
-            checkpoints.mark_finished()
+        checkpoints.mark_finished()
 
     def _restate_checks(self, before: Mapping[str, float]) -> None:
         """If the reward was changed while the run was stopped, its earlier checks do not compare with later ones."""
@@ -201,12 +155,10 @@ class RunLog(Progress):
         write_text(self._path, "".join(f"{json.dumps(row)}\n" for row in rows))
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
-        row: dict[str, Any] = {
-            "stage": self._stage,
-            "step": step,
-            "seconds": round(time.monotonic() - self._started, 2),
-        }
-        row |= _stored(figures)
+        if step == 0 and self._done:
+            return self._restate_checks(figures) if self._writes else None
+        seconds = round(time.monotonic() - self._started, 2)
+        row = {"stage": self._stage, "step": step, "seconds": seconds, **_stored(figures)}
         if self._writes:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(row) + "\n")
@@ -228,9 +180,6 @@ class RunLog(Progress):
 
     def note(self, text: str) -> None:
         self._display.note(text)
-
-    def close(self) -> None:
-        self._held.close()
 
     def _rows(self) -> Iterator[dict[str, Any]]:
         for line in self._path.read_bytes().splitlines() if self._path.exists() else ():

@@ -4,12 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from dialogym.agents.baselines import make_baseline
 from dialogym.errors import DialogymError
 from dialogym.files import damaged_file
-from dialogym.jobs.start import check_reinforcement
+from dialogym.jobs.cascade import check_rewards, check_trainer
 from dialogym.progress import Progress
 from dialogym.rewards.mix import parse_terms
 from dialogym.runs.folder import RunFolder, write_config
@@ -78,8 +75,8 @@ def check(settings: CompareSettings, entries: list[Entry], folder: RunFolder) ->
     if settings.generator != "lstm":
         raise DialogymError("--generator is for cascade. To compare RGRW, give --systems rgrw.")
     if any(entry.source.startswith("cas") for entry in entries):
-        check_reinforcement(settings, parse_terms(settings.reward))
-        make_baseline(settings, 1, torch.device("cpu"))
+        check_rewards(settings, parse_terms(settings.reward))
+        check_trainer(settings, {})
         if settings.steps >= settings.generator_steps:
             raise DialogymError("cas takes its --steps out of --generator-steps, which must thus be the larger.")
     own_critics = [str(path / critic_part(settings.recipe)) for path in (folder.path, *folder.path.glob("seeds/*"))]

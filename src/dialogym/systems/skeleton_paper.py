@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dialogym.agents.assessment import LiveCheck
 from dialogym.agents.cascade import Cascade
 from dialogym.agents.preparation import Run, prepare
-from dialogym.agents.reinforcement import reinforce
+from dialogym.agents.reinforce import reinforce
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.skeletons import proxy_skeleton, skeleton_text
 from dialogym.corpus.vocabulary import PAD
