@@ -33,7 +33,7 @@ class Rollouts:
     old_log_probabilities: Tensor
     """By the policy that sampled the actions. Like the next, they are 0 where nothing was written."""
     reference_log_probabilities: Tensor
-    """By the policy before training."""
+    """By the policy before training. With no anchor, they are the old ones."""
     rewards: Tensor
     """float64 [episodes, turns]: what was paid after each turn. A NaN leaves its episode out."""
     samples: int

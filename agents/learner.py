@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents.algorithms import Rollouts, ValueHead, advantages_of, others_lead, policy_loss, value_loss
-from dialogym.agents.settings import LearnerSettings
-from dialogym.corpus.dialogues import Dialogue
+from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
+from dialogym.agents.loop import group_figures
+from dialogym.agents.settings import LearnSettings
+from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import check_partner, rollout
@@ -21,14 +23,17 @@ from dialogym.errors import DialogymError
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches
 from dialogym.models.turns import Trainable
+from dialogym.runs.checkpoints import Stateful
 
 
 class Learner:
     """Trains `policy` in place. Several processes each play their share of the prompts, and average their gradients."""
 
     def __init__(
-        self, policy: Trainable, conversations: Conversations, prompts: Sequence[Dialogue], settings: LearnerSettings
+        self, policy: Trainable, conversations: Conversations, prompts: Sequence[Dialogue], settings: LearnSettings, algorithm: CheckedAlgorithm | None = None
     ) -> None:
+        self.checked = algorithm or CheckedAlgorithm(settings, known=CLIPPED)
+        self._algorithm, self.reward, self.episodes = self.checked.algorithm, conversations.reward, 0
         self.policy, self._conversations, self._prompts, self._settings = policy, conversations, prompts, settings
         self._rng = seed_stage(settings.seed, "learn", same_in_all=True)
         self._draws = Batches(np.zeros(len(prompts)), settings.batch, self._rng, divided=False)
@@ -43,10 +48,12 @@ class Learner:
         self.played: list[Transcript] = []
         """The last step's episodes."""
 
-    def stateful(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What a checkpoint must hold: the things that all processes share, and each one's own."""
+    def stateful(self) -> Stateful:
         shared = {"policy": self.policy, "value": self.value_head, "optimizer": self._optimizer}
-        return shared, {"draws": self._draws} | self._conversations.stateful()
+        return Stateful(shared, {"draws": self._draws} | self.checked.stateful, self._conversations.stateful())
+
+    def examples(self) -> list[dict[str, Any]]:
+        return [shown(self.played[0])]
 
     def step(self) -> dict[str, float]:
         """One batch of episodes, and `epochs` updates. Gives the figures to log."""
@@ -57,48 +64,49 @@ class Learner:
             prompts = [self._prompts[row] for row in processes.share(drawn)]
             self.played = rollout(self.policy, self._conversations, prompts, seeds)
         check_partner(self.played)
+        self.episodes += len(drawn)
         with record_function("step/reference"):
-            rollouts, values = self.rollouts(self.played)
-        advantages, targets = advantages_of(
-            settings.algorithm, rollouts, values, settings.anchor, settings.gae_lambda, processes.pooled
-        )
-        is_idle = self._is_idle(rollouts)
+            rollouts = self.rollouts(self.played)
+        advantages = self.checked.advantages(rollouts)
+        targets = generalised_advantages(rollouts) + rollouts.values if self._algorithm.needs_values else None
+        if self._is_idle(rollouts, advantages):
+            rollouts, advantages, targets = replace(rollouts, anchor=0.0), torch.zeros_like(advantages), None
         for epoch in range(settings.epochs):
             with record_function("step/gradient"):
-                if not is_idle:
-                    self.backward(self.played, rollouts, advantages, targets, is_first=not epoch)
+                self.backward(self.played, rollouts, advantages, targets, is_first=not epoch)
             with record_function("step/update"):
                 norm = self._update()
         return self._figures(rollouts) | {"gradient_norm": norm}
 
-    def _is_idle(self, rollouts: Rollouts) -> bool:
+    def _is_idle(self, rollouts: Rollouts, advantages: Tensor) -> bool:
         """Whether the policy still is its anchor, and the rewards prefer no episode to another.
 
         The true gradient is then 0. What would be computed is rounding in the KL, which Adam scales up to a full step.
         """
         if self._settings.continue_from or any(state["exp_avg_sq"].any() for state in self._optimizer.state.values()):
             return False
-        if self._settings.algorithm == "ppo":  # it compares the whole batch, and not a prompt's samples
+        if self._algorithm.needs_values:  # it compares the whole batch, and not a prompt's samples
             return len(processes.pooled(rollouts.rewards[rollouts.scored].sum(1)).unique()) < 2
-        groups = rollouts.rewards.masked_fill(~rollouts.scored[:, None], math.nan).unflatten(0, (-1, rollouts.samples))
-        return not any(processes.gathered(bool(others_lead(groups).any())))
+        leads = others_lead(rollouts.returns()) if self._algorithm.compares_samples else advantages
+        return not any(processes.gathered(bool(leads.any())))
 
     @torch.no_grad()
-    def rollouts(self, played: Sequence[Transcript]) -> tuple[Rollouts, Tensor | None]:
-        """With, for PPO, the value before each action. An episode that is not read again counts as unscored."""
+    def rollouts(self, played: Sequence[Transcript]) -> Rollouts:
+        """An episode that is not read again counts as unscored."""
         said = [transcript.turns for transcript in played]
         ids = self._padded([[token + 1 for turn in own for token in turn.ids] for own in said], torch.long) - 1
         turns = self._padded([[n for n, turn in enumerate(own) for _ in turn.ids] for own in said], torch.long)
         old = self._padded([[p for turn in own for p in turn.log_probabilities] for own in said], torch.float32)
         (rewards, shares), reference, written = self._weighed(played), old.clone(), ids >= 0
-        values = torch.zeros_like(old) if self._settings.algorithm == "ppo" else None
+        settings, values = self._settings, torch.zeros_like(old)
         for rows in self._micro_batches(shares):
-            if self._settings.anchor:
+            if settings.anchor:
                 reference[rows] = self._rescore(played, rows, written, reference=True)[0]
-            if values is not None:
+            if self._algorithm.needs_values:
                 values[rows] = self._rescore(played, rows, written)[1]
         rewards[shares == 0] = math.nan
-        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, self._settings.samples), values
+        given = settings.samples, values, settings.anchor, settings.clip_range, settings.gae_lambda
+        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, *given)
 
     def backward(
         self,
@@ -121,21 +129,21 @@ class Learner:
                 rollouts.old_log_probabilities[rows] = log_probabilities.detach()
             part = rollouts.select(rows)
             log_probabilities.register_hook(shares[rows, None].mul)
-            given = advantages[rows], log_probabilities, settings.clip_range, settings.anchor
-            loss = policy_loss(settings.algorithm, part, *given)
-            loss = loss if targets is None else loss + value_loss(part, values, targets[rows])
+            loss = self.checked.loss(part, advantages[rows], log_probabilities)
+            if targets is not None:
+                loss = loss + ((values - targets[rows]).square() * part.counted).sum(1).mean() / 2
             (loss * len(rows) / len(advantages)).backward()
 
     def _weighed(self, played: Sequence[Transcript]) -> tuple[Tensor, Tensor]:
         """The rewards [episodes, turns], and how many episodes each stands for in the gradient.
 
-        Without a value head, a group of equal rewards has only the anchor's gradient. Such groups are often most of a
-        batch, so two episodes stand for each. They are drawn like the rest, which leaves the gradient unbiased.
+        Where samples are compared, a group of equal rewards has only the anchor's gradient. Such groups are often most
+        of a batch, so two episodes stand for each. They are drawn like the rest, which leaves the gradient unbiased.
         """
         settings, rewards = self._settings, self._padded([each.paid or [math.nan] for each in played], torch.float64)
         scored = ~rewards.isnan().any(1).view(-1, settings.samples)
         groups = rewards.unflatten(0, scored.shape).masked_fill(~scored[..., None], math.nan)
-        is_tied = ~others_lead(groups).flatten(1).any(1, keepdim=True) & (settings.algorithm != "ppo")
+        is_tied = ~others_lead(groups).flatten(1).any(1, keepdim=True) & self._algorithm.compares_samples
         few = scored & (scored.cumsum(1) <= 2) & (settings.anchor > 0)
         thinned = few * scored.sum(1, keepdim=True) / few.sum(1, keepdim=True).clamp(min=1)
         return rewards, torch.where(is_tied, thinned, scored.float()).flatten()
@@ -168,13 +176,33 @@ class Learner:
     def _figures(self, rollouts: Rollouts) -> dict[str, float]:
         played, drift = self.played, rollouts.old_log_probabilities - rollouts.reference_log_probabilities
         totals, terms = rewards_of(played), by_name(each.terms for each in played)
-        groups = np.ma.masked_invalid(totals).reshape(-1, rollouts.samples)
         columns = {"reward": totals} | {f"reward/{name}": values for name, values in terms.items()}
         if self._settings.anchor:
             columns["kl"] = (drift.sum(1) * self._weighed(played)[1]).cpu().numpy()
         figures = by_name(each.figures for each in played)
         columns |= {"length": figures.pop("tokens")} | figures
-        columns |= {"tied_groups": groups.ptp(1).filled(0) == 0, "unscored": np.isnan(totals)}
+        columns |= {name: each.numpy() for name, each in group_figures(totals, terms, rollouts.samples).items()}
+        columns["unscored"] = np.isnan(totals)
         everyone = processes.gathered(columns)
         joined = {name: np.concatenate([own.get(name, []) for own in everyone]).astype(float) for name in columns}
         return {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
+
+
+class ValueHead(nn.Sequential):
+    """The value before an action, from the policy's features [..., width]. Its loss does not reach the policy."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, 1))
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        # Scaled so that a step of Adam moves the value about as far as it moves the bias, whatever the width.
+        return self[1](self[0](features.detach().float()) / features.shape[-1] ** 0.5)[..., 0]
+
+
+def shown(transcript: Transcript) -> dict[str, Any]:
+    """An episode as a display takes it. Its `response` is the agent's first turn, which answers the query."""
+    is_long = len(transcript.messages) > len(transcript.prompt) + 1
+    whole = {"conversation": list(transcript.messages)} if is_long else {}
+    return {"query": turns_of(transcript.prompt)[-1], "response": "".join(transcript.replies[:1])} | whole

@@ -3,6 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
+
+from dialogym.agents.algorithms import others_lead
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.runs.checkpoints import Stateful, TrainerCheckpoints
@@ -52,3 +55,13 @@ def train(
         checkpoints.save(step, settings.checkpoint_seconds if step < steps else 0)
         progress.advance()
     checkpoints.mark_finished()
+
+
+def group_figures(totals: Any, terms: Mapping[str, Any], samples: int) -> dict[str, torch.Tensor]:
+    """For each group of a step, whether its rewards were all equal, and whether each term of a mix differed in it."""
+
+    def differs(values: Any) -> torch.Tensor:
+        return others_lead(torch.as_tensor(values).reshape(-1, samples)).any(1)
+
+    covered = terms if len(terms) > 1 and samples > 1 else {}
+    return {"tied_groups": ~differs(totals)} | {f"coverage/{name}": differs(each) for name, each in covered.items()}

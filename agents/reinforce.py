@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from dialogym import processes
 from dialogym.agents import loop
-from dialogym.agents.algorithms import CheckedAlgorithm, Rollouts, others_lead
+from dialogym.agents.algorithms import CheckedAlgorithm, Rollouts
 from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
 from dialogym.agents.cascade import Agents, save_trained, starting_agents
@@ -209,10 +209,10 @@ class Reinforce:
             self._normalizer.update(scores.terms)
         loss, figures = self.objective()
         means = {"reward": scores.total} | {f"reward/{name}": values for name, values in scores.terms.items()}
-        shares = {"tied_groups": ~others_lead(groups.rewards).any(1), "unscored": self._rewards.isnan()}
-        return loss, {n: v.nanmean() for n, v in means.items()} | figures | {
-            n: v.float().mean() for n, v in shares.items()
-        }
+        figures = {name: values.nanmean() for name, values in means.items()} | figures
+        shares = loop.group_figures(self._rewards, scores.terms, self._settings.samples)
+        shares["unscored"] = self._rewards.isnan()
+        return loss, figures | {name: values.float().mean() for name, values in shares.items()}
 
     @torch.no_grad()
     def roll_out(self, examples: np.ndarray) -> tuple[Groups, Scores]:

@@ -1,27 +1,154 @@
-"""The settings of the learner for text environments."""
+"""The settings that `learn` and `sb3` add to the shared ones, and those commands' own defaults."""
 
-from typing import Literal
+import json
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, field_validator
 
-from dialogym.settings import CommonSettings
+from dialogym.envs import full_id
+from dialogym.settings import (
+    HeldOutSettings, LoraSettings, RewardSettings, Settings, StepSettings, TrainingSettings, setting
+)
+
+CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
+_LEARN_SIZES: dict[str, dict[str, Any]] = {
+    "smoke": {
+        "steps": 2, "batch": 2, "samples": 4, "max_new_tokens": 16, "test_queries": 32, "test_episodes": 32,
+        "checkpoint_seconds": 5.0,
+    },
+    "small": {},
+    "paper": {
+        "steps": 1000, "batch": 32, "micro_batch": 64, "max_new_tokens": 128, "rate": 1e-4, "test_episodes": 2000,
+        "micro_tokens": 16384, "check_every": 100, "check_queries": 256, "checkpoint_seconds": 600.0,
+    },
+}  # fmt: skip
+
+SB3_ALGORITHMS = ("ppo", "a2c")
+ENVIRONMENTS = ("dialogym/Response-v0", "dialogym/SkeletonMask-v0", "dialogym/SkeletonMaskOneShot-v0")
+SHARED_FIELDS = (
+    "algorithm", "steps", "epochs", "clip_range", "clip_norm", "masker_rate", "generator_rate", "masker_anchor",
+    "generator_anchor",
+)  # fmt: skip
+"""The fields of `ReinforceSettings` that apply here too. A step is one rollout and its updates."""
+
+_SB3_PRESETS: dict[str, dict[str, Any]] = {
+    "dialogym/Response-v0": {"steps": 30, "slots": 64, "rollout": 48, "minibatch": 768, "generator_rate": 3e-4},
+    "dialogym/SkeletonMask-v0": {"steps": 10, "slots": 512, "rollout": 36, "minibatch": 4608},
+    "dialogym/SkeletonMaskOneShot-v0": {"steps": 20, "slots": 512, "rollout": 2, "minibatch": 256},
+}
 
 
-class LearnerGroup(BaseModel):
+class LearnerGroup(StepSettings):
     """Reinforcement learning"""
 
-    algorithm: Literal["rloo", "grpo", "ppo"] = Field(default="grpo", description="what trains the model")
-    steps: int = Field(default=40, description="batches to play and learn from", ge=1, le=10**8)
-    batch: int = Field(default=4, description="prompts in a step", ge=1, le=4096)
-    samples: int = Field(default=8, description="episodes for each prompt", ge=1, le=256)
-    rate: float = Field(default=4e-4, description="learning rate; a thirtieth of this default without LoRA", gt=0)
-    anchor: float = Field(default=0.05, description="weight of the KL from the model before training", ge=0)
-    epochs: int = Field(default=1, description="passes over a step's episodes", ge=1, le=100)
-    clip_range: float = Field(default=0.2, description="how far later passes may move an action's probability", gt=0)
-    clip_norm: float = Field(default=5.0, description="greatest gradient norm", gt=0)
-    micro_batch: int = Field(default=8, description="episodes in one backward pass; fewer take less memory", ge=1)
-    value_rate: float = Field(default=0.05, description="learning rate of PPO's value head", gt=0)
-    gae_lambda: float = Field(default=1.0, description="lambda of PPO's advantages", ge=0, le=1)
+    rate: float = setting(4e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
+    anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
+    micro_batch: int = setting(8, "episodes in one backward pass; fewer take less memory", ge=1)
+    micro_tokens: int = setting(4096, "most tokens in one backward pass; halved when memory runs out", ge=1)
+    checkpointing: bool = setting(False, "compute activations again in the backward pass: less memory, more time")
+    value_rate: float = setting(0.05, "learning rate of PPO's value head", gt=0)
+    gae_lambda: float = setting(1.0, "lambda of PPO's advantages", ge=0, le=1)
 
 
-class LearnerSettings(LearnerGroup, CommonSettings): ...
+class ChatGroup(HeldOutSettings, LoraSettings):
+    """The model and its episodes"""
+
+    model: str = setting("", "a Hugging Face causal model, by its name or folder")
+    prompts: str = setting("", "a text file with a prompt on each line, or a table of prompts")
+    test_prompts: str = setting("", "the held-out ones (default: a quarter of the prompts)")
+    system_prompt: str = setting("", "a system message for each prompt that has none")
+    template: list[str] = setting([], "a keyword for the model's chat template, such as enable_thinking=true; may repeat"
+    )
+    env: str = setting(CHAT, "Chat-v0, Negotiation-v0, or your own Scenario as file.py:Name")
+    data: str = setting("", "in place of a model: people's negotiations, for a small one to imitate")
+    imitation_steps: int = setting(4000, "batches of those that it learns from", ge=1, le=10**8)
+    turns: int = setting(1, "most turns of the agent in an episode", ge=1, le=100)
+    partner: str = setting("", "the policy that answers them (default: the starter cascade)")
+    turn_reward: list[str] = setting([], "a reward paid after each of those turns; may repeat")
+    max_new_tokens: int = setting(32, "most tokens in a reply", ge=1, le=32768)
+    test_episodes: int = setting(200, "fewer held-out prompts are sampled up to 8 times, to give this many", ge=1
+    )
+
+    @field_validator("env")
+    @classmethod
+    def _full_id(cls, name: str) -> str:
+        return full_id(name)
+
+    @field_validator("template")
+    @classmethod
+    def _named_values(cls, pairs: list[str]) -> list[str]:
+        for name, has_value, _ in (pair.partition("=") for pair in pairs):
+            if not (has_value and name.isidentifier()) or name in ("messages", "add_generation_prompt"):
+                raise ValueError("write one of the template's own keywords and its value, as in enable_thinking=true")
+        return pairs
+
+    @property
+    def template_keywords(self) -> dict[str, Any]:
+        return {name: _value(text) for name, _, text in (pair.partition("=") for pair in self.template)}
+
+
+def _value(text: str) -> Any:
+    """As JSON reads it, or else the text itself. A template would take the text "False" for true."""
+    try:
+        return json.loads(text.lower() if text.lower() in ("true", "false") else text)
+    except ValueError:
+        return text
+
+
+class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
+    own_defaults: ClassVar = {
+        "algorithm": "grpo", "steps": 40, "batch": 4, "samples": 8, "temperature": 0.8, "lora_rank": 16,
+        "test_queries": 1000, "check_every": 20, "check_queries": 32,
+    }  # fmt: skip
+
+    @property
+    def trains_transformer(self) -> bool:
+        return not self.data
+
+    @classmethod
+    def _presets(cls, chosen: Any) -> dict[str, Any]:
+        presets: dict[str, Any] = {"rate": LearnerGroup().rate} | _LEARN_SIZES[chosen.size]
+        presets["reward"] = [] if chosen.turn_reward else ["match"]
+        presets |= {} if chosen.lora_rank else {"rate": presets["rate"] / 30}
+        return presets
+
+
+class Sb3Group(BaseModel):
+    """Stable-Baselines3"""
+
+    env: str = setting(ENVIRONMENTS[0], "Response-v0, SkeletonMask-v0 or SkeletonMaskOneShot-v0")
+    slots: int = setting(64, "episodes played side by side", ge=1, le=16384)
+    rollout: int = setting(48, "actions of each slot between updates", ge=2, le=16384)
+    minibatch: int = setting(768, "actions in one of PPO's updates", ge=2)
+
+    @field_validator("env")
+    @classmethod
+    def _full_id(cls, name: str) -> str:
+        if (full := full_id(name)) not in ENVIRONMENTS:
+            raise ValueError(f"the environments are {', '.join(ENVIRONMENTS)}")
+        return full
+
+
+class Sb3Settings(Sb3Group, Settings):
+    own_defaults: ClassVar = {"algorithm": "ppo"}
+
+    @field_validator("algorithm")
+    @classmethod
+    def _theirs(cls, name: str) -> str:
+        if name not in SB3_ALGORITHMS:
+            raise ValueError(f"the algorithms of sb3 are {' and '.join(SB3_ALGORITHMS)}. For others, see cascade")
+        return name
+
+    @field_validator("precision", "normalize", "refresh_every", "generator", "continue_from")
+    @classmethod
+    def _only_in_our_trainer(cls, value: Any) -> Any:
+        if value not in ("auto", "fp32", 0, "lstm", ""):
+            raise ValueError("only the cascade command's own trainer has this")
+        return value
+
+    @classmethod
+    def _presets(cls, chosen: Any) -> dict[str, Any]:
+        presets = super()._presets(chosen) | _SB3_PRESETS[chosen.env] | {"check_every": 5}
+        if chosen.size == "smoke":
+            presets |= {"steps": 4, "slots": 16, "rollout": 24, "minibatch": 192, "check_every": 2}
+        return presets

@@ -10,19 +10,28 @@ import re
 import sys
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from importlib import import_module
+from typing import Any, NamedTuple, NoReturn
 
 from pydantic import BaseModel
 
 from dialogym import settings
 from dialogym.errors import DialogymError, fit_to_show
+from dialogym.reports.tables import print_report
 from dialogym.reports.terminal import one_line
 from dialogym.rewards.registry import known_rewards
 from dialogym.trust import TRUSTING, trusting
 
 Main = Callable[[Sequence[str] | None], None]
+RUN_GROUPS = (
+    settings.RewardSettings, settings.RunSettings, settings.CorpusSettings, settings.ReinforceSettings,
+    settings.EpisodeSettings, settings.VerdictSettings, settings.PretrainingSettings, settings.LanguageModelSettings,
+    settings.WeightSettings, settings.CriticSettings,
+)  # fmt: skip
+_ONLY_LIST: list[str] = []
+"""As a command's arguments, this very list stops it once it has made its parser."""
 
 
 def command(main: Main) -> Callable[..., None]:
@@ -53,6 +62,19 @@ def command(main: Main) -> Callable[..., None]:
             _stop(" ".join(["Stopped.", *getattr(stop, "__notes__", [])]), 130)
 
     return run
+
+
+def train_and_report(train: Callable[..., Mapping[str, Any]], options: dict[str, Any]) -> None:
+    wanted = options.pop("fail_unless", None)
+    report = train(**options)
+    if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
+        print_report(report)
+    fail_unless(wanted, report)
+
+
+def fail_unless(wanted: str | None, report: Mapping[str, Any]) -> None:
+    if wanted and report["verdict"] != wanted:
+        sys.exit(1)
 
 
 def _keep_freed_memory() -> None:
@@ -114,6 +136,9 @@ class Parser(argparse.ArgumentParser):
         self.add_settings(settings.RewardSettings)
         self.add_settings(settings.RunSettings, settings.CorpusSettings, only=("device", "recipe", *more))
 
+    def add_fail_unless(self) -> None:
+        self.add_argument("--fail-unless", choices=["gain"], help="end with status 1 if the verdict is any other word")
+
     def add_config(self) -> None:
         self.add_argument("--config", metavar="FILE.toml", help="settings from a file; flags override them")
         self.add_trust()
@@ -124,6 +149,8 @@ class Parser(argparse.ArgumentParser):
 
     def options(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """The flags that were given, over the settings of `--config`."""
+        if argv is _ONLY_LIST:
+            raise _Listed(self)
         shapes: dict[Any, str] = {"?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
         places = (shapes.get(a.nargs, "{}").format(a.metavar) for a in self._actions if not a.option_strings)
         self.usage = " ".join(["%(prog)s [options]", *places])
@@ -145,15 +172,34 @@ def _flag(name: str, field: Any, default: Any) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction, "help": text}
     if typing.get_origin(field.annotation) is typing.Literal:
         return {"choices": typing.get_args(field.annotation), "help": text}
-    names = {"data": "PATH"} | dict.fromkeys(("run", "continue_from", "critic", "judge", "response_weight"), "DIR")
+    names = {"data": "PATH", "delimiter": "MARK"}
+    names |= dict.fromkeys(("run", "continue_from", "critic", "judge", "response_weight"), "DIR")
     names |= dict.fromkeys(("stop_words", "exclude", "word_vectors", "knowledge", "preferences", "ratings"), "FILE")
-    names |= dict.fromkeys(("prompts", "test_prompts"), "FILE") | {"system_prompt": "TEXT", "delimiter": "MARK"}
+    names |= dict.fromkeys(("prompts", "test_prompts"), "FILE") | dict.fromkeys(("system_prompt", "expect"), "TEXT")
     metavar = names.get(name, {int: "N", float: "X"}.get(field.annotation, "NAME"))
     return {"action": "append" if field.annotation == list[str] else "store", "metavar": metavar, "help": text}
 
 
-RUN_GROUPS = (
-    settings.RewardSettings, settings.RunSettings, settings.CorpusSettings, settings.ReinforceSettings,
-    settings.EpisodeSettings, settings.PretrainingSettings, settings.LanguageModelSettings, settings.WeightSettings,
-    settings.CriticSettings,
-)  # fmt: skip
+class Flag(NamedTuple):
+    section: str
+    name: str
+    default: str
+    meaning: str
+
+
+class _Listed(Exception):
+    """It carries a command's parser."""
+
+
+def flags_of(name: str) -> Iterator[Flag]:
+    """All of a command's, for the manual's tables. Nothing is run."""
+    try:
+        import_module(f"dialogym.experiments.{name}").main(_ONLY_LIST)
+    except _Listed as listed:
+        for group in listed.args[0]._action_groups:
+            for action in (each for each in group._group_actions if not each.dest.startswith("help")):
+                text = (action.help or "").replace("%%", "%")
+                found = re.fullmatch(r"(.*) \(default: ([^;]*)(?:; (.*))?\)", text)
+                meaning = found[1] + (f" ({found[3]})" if found[3] else "") if found else text
+                flag = [*action.option_strings, action.metavar][0]
+                yield Flag(group.title, flag, found[2] if found else "", meaning)

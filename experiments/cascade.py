@@ -2,10 +2,9 @@
 
 Example: dialogym cascade --reward critic --reward mine.py:exclaims=0.5 --out runs/mine"""
 
-import os
 from collections.abc import Sequence
 
-from dialogym.experiments._command import RUN_GROUPS, Parser, command
+from dialogym.experiments._command import RUN_GROUPS, Parser, command, train_and_report
 from dialogym.reports.tables import print_report
 
 
@@ -17,13 +16,12 @@ def main(argv: Sequence[str] | None) -> None:
         "reward critic judge size recipe run continue_from seed device data steps algorithm baseline generator",
     )
     parser.add_run_options(*RUN_GROUPS)
+    parser.add_fail_unless()
     options = parser.options(argv)
 
     from dialogym.jobs.cascade import train
 
-    report = train(**options)
-    if not int(os.environ.get("RANK", 0)):  # under torchrun, the first process speaks for all
-        print_report(report)
+    train_and_report(train, options)
 
 
 if __name__ == "__main__":

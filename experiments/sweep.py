@@ -9,7 +9,7 @@ from typing import Any
 from dialogym.arguments import split_names
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import RUN_GROUPS, Parser, command
-from dialogym.jobs.sb3_settings import Sb3Group
+from dialogym.agents.settings import Sb3Group
 from dialogym.reports.display import display
 from dialogym.reports.tables import number_table
 from dialogym.reports.terminal import console, plain
@@ -18,7 +18,7 @@ from dialogym.runs.folder import fresh_path
 _AXES = {
     "baseline": "the baselines to compare",
     "reward": "the rewards to compare; join the terms of a mix by +, as in critic+length=0.2",
-    "algorithm": "some of our reinforce, rloo, grpo and cascade-ppo, and of Stable-Baselines3's ppo and a2c",
+    "algorithm": "reinforce, rloo, grpo, cascade-ppo, your own as file.py:name, or Stable-Baselines3's ppo and a2c",
 }
 
 

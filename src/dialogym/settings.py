@@ -30,7 +30,8 @@ _OF_A_RUN = ("run.json", "learn.json", "comparison.json", "metrics.jsonl")
 _Precision = Literal["auto", "fp32", "bf16"]
 
 
-def _field(default: Any, description: str, **bounds: Any) -> Any:
+def setting(default: Any, description: str, **bounds: Any) -> Any:
+    """A field. Its description is its line in `--help` and in the manual."""
     return Field(default=default, description=description, **bounds)
 
 
@@ -67,7 +68,7 @@ class _Group(BaseModel):
 
 
 class _Clipping(_Group):
-    clip_norm: float = _field(5.0, "greatest gradient norm, in every stage", gt=0)
+    clip_norm: float = setting(5.0, "greatest gradient norm, in every stage", gt=0)
 
 
 class CommonSettings(_Group):
@@ -76,19 +77,19 @@ class CommonSettings(_Group):
     What every training run has. A command's settings are a subclass of this and of the groups that it reads.
     """
 
-    size: Literal["smoke", "small", "paper"] = _field("small", "model sizes and budgets")
-    continue_from: str = _field("", "start from the trained agents of this run folder")
-    seed: int = _field(0, "seed of every random choice but the corpus split", ge=0, lt=2**32)
-    device: Annotated[str, AfterValidator(device_name)] = _field("auto", "auto, cpu, cuda or cuda:N")
-    precision: _Precision = _field(
+    size: Literal["smoke", "small", "paper"] = setting("small", "model sizes and budgets")
+    continue_from: str = setting("", "start from the trained agents of this run folder")
+    seed: int = setting(0, "seed of every random choice but the corpus split", ge=0, lt=2**32)
+    device: Annotated[str, AfterValidator(device_name)] = setting("auto", "auto, cpu, cuda or cuda:N")
+    precision: _Precision = setting(
         "auto", "of the arithmetic; auto is the fastest here for pretrained transformers, and fp32 for other networks"
     )
-    frozen_precision: _Precision = _field(
+    frozen_precision: _Precision = setting(
         "auto", "of pretrained partners, judges, classifiers and critics; it follows --precision unless it is given"
     )
-    tensorboard: bool = _field(False, "also write TensorBoard logs into the run's folder")
-    wandb: bool = _field(False, "also log the figures to Weights & Biases")
-    checkpoint_seconds: float = _field(60.0, "time between checkpoints within a training stage", ge=0)
+    tensorboard: bool = setting(False, "also write TensorBoard logs into the run's folder")
+    wandb: bool = setting(False, "also log the figures to Weights & Biases")
+    checkpoint_seconds: float = setting(60.0, "time between checkpoints within a training stage", ge=0)
 
     own_defaults: ClassVar[Mapping[str, Any]] = {}
     """Where a command's defaults differ from those of the fields, which are the cascade's."""
@@ -158,14 +159,14 @@ class CommonSettings(_Group):
 class StepSettings(_Clipping):
     """Reinforcement learning"""
 
-    algorithm: str = _field(
+    algorithm: str = setting(
         "reinforce", "rloo, grpo, ppo or file.py:name; cascade also has reinforce, and sb3 has only ppo and a2c"
     )
-    steps: int = _field(150, "batches of episodes to play and learn from", ge=1, le=10**8)
-    batch: int = _field(32, "prompts in a step", ge=1, le=16384)
-    samples: int = _field(4, "episodes for each prompt", ge=1, le=1024)
-    epochs: int = _field(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
-    clip_range: float = _field(0.2, "how far later passes may move an action's probability", gt=0)
+    steps: int = setting(150, "batches of episodes to play and learn from", ge=1, le=10**8)
+    batch: int = setting(32, "prompts in a step", ge=1, le=16384)
+    samples: int = setting(4, "episodes for each prompt", ge=1, le=1024)
+    epochs: int = setting(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
+    clip_range: float = setting(0.2, "how far later passes may move an action's probability", gt=0)
 
     @field_validator("samples")
     @classmethod
@@ -178,132 +179,144 @@ class StepSettings(_Clipping):
 class HeldOutSettings(_Group):
     """Sampling, and the measurements on held-out prompts"""
 
-    temperature: float = _field(0.7, "of the policy that writes, in sampling and scoring alike", gt=0)
-    judge: str = _field("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
-    test_queries: int = _field(1500, "most held-out prompts behind the report", ge=1)
-    check_every: int = _field(25, "steps between live checks on held-out prompts", ge=1)
-    check_queries: int = _field(256, "held-out prompts behind a live check", ge=1)
+    temperature: float = setting(0.7, "of the policy that writes, in sampling and scoring alike", gt=0)
+    judge: str = setting("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
+    test_queries: int = setting(1500, "most held-out prompts behind the report", ge=1)
+    check_every: int = setting(25, "steps between live checks on held-out prompts", ge=1)
+    check_queries: int = setting(256, "held-out prompts behind a live check", ge=1)
 
 
 class LoraSettings(_Group):
-    lora_rank: int = _field(0, "of the LoRA weights that a causal model trains; 0 trains all weights", ge=0, le=1024)
+    lora_rank: int = setting(0, "of the LoRA weights that a causal model trains; 0 trains all weights", ge=0, le=1024)
 
 
-class TrainingSettings(StepSettings, HeldOutSettings, CommonSettings):
+class VerdictSettings(_Group):
+    """The verdict"""
+
+    expect: list[str] = setting(
+        [], "a phrase, or a sign or habit by name, that you asked for: it is reported, and is no fault; may repeat"
+    )
+    sign: list[str] = setting([], "a sign of your own, as file.py:name; may repeat")
+    edits: int = setting(
+        1000, "most edited replies that the reward scores to explain a gain; with 0, regression explains it", ge=0
+    )
+
+
+class TrainingSettings(StepSettings, HeldOutSettings, VerdictSettings, CommonSettings):
     """What every command of reinforcement learning has."""
 
 
 class RunSettings(CommonSettings):
     """The run"""
 
-    recipe: Literal["guarded", "paper"] = _field(
+    recipe: Literal["guarded", "paper"] = setting(
         "guarded", "paper: the equations as printed; guarded: harder negatives, a baseline and anchors"
     )
-    run: str = _field("", "take the corpus and the pretrained models from this run folder")
-    from_scratch: bool = _field(False, "pretrain anew, and use no shipped weights")
+    run: str = setting("", "take the corpus and the pretrained models from this run folder")
+    from_scratch: bool = setting(False, "pretrain anew, and use no shipped weights")
 
 
 class CorpusSettings(_Group):
     """The corpus"""
 
-    data: list[str] = _field([], "a corpus file or folder; may repeat (default: the built-in corpus)")
+    data: list[str] = setting([], "a corpus file or folder; may repeat (default: the built-in corpus)")
     format: Literal[
         "auto", "tsv", "csv", "json", "jsonl", "parquet", "arrow", "dailydialog", "parlai", "cornell", "parallel",
         "quadruples",
-    ] = _field("auto", "of the files; auto goes by their names and first lines")  # fmt: skip
-    query_column: str = _field("", "the queries' column or key; a number from 1 where there is no header")
-    response_column: str = _field("", "the responses' column or key")
-    turns_column: str = _field("", "the column or key that has a list of turns, or the text where a row is one message")
-    speaker_column: str = _field("", "the column that says who speaks, where a row is one message")
-    conversation_column: str = _field("", "the column that names a row's conversation; several with commas; or none")
-    label_column: str = _field("", "the column whose false or 0 marks a bad reply, which is left out; or none")
-    delimiter: str = _field("", "between a table's cells (default: that of its header)", pattern=r'^([^"\r\n]?|\\t)$')
-    encoding: Annotated[str, AfterValidator(_text_encoding)] = _field("utf-8", "of the files, such as gb18030")
-    pairing: Literal["consecutive", "alternate"] = _field("consecutive", "alternate gives odd/even pairs")
-    stop_words: str = _field("", "a file of stop words (default: the corpus's 30 commonest tokens)")
-    min_length: int = _field(2, "fewest tokens in a query or response", ge=1)
-    max_length: int = _field(24, "most tokens in a query or response", ge=1, le=512)
-    min_words: int = _field(0, "fewest words, by spaces, in a turn; the RGRW paper has 4", ge=0)
-    max_words: int = _field(0, "most such words, or 0 for no limit; the RGRW paper has 20", ge=0)
-    vocabulary_size: int = _field(5120, "most words that the models know", ge=16)
-    held_out_share: float = _field(0.05, "share of the pairs for validation, and again for test", gt=0, le=0.3)
-    near_copy: float = _field(
+    ] = setting("auto", "of the files; auto goes by their names and first lines")  # fmt: skip
+    query_column: str = setting("", "the queries' column or key; a number from 1 where there is no header")
+    response_column: str = setting("", "the responses' column or key")
+    turns_column: str = setting("", "the column or key that has a list of turns, or the text where a row is one message")
+    speaker_column: str = setting("", "the column that says who speaks, where a row is one message")
+    conversation_column: str = setting("", "the column that names a row's conversation; several with commas; or none")
+    label_column: str = setting("", "the column whose false or 0 marks a bad reply, which is left out; or none")
+    delimiter: str = setting("", "between a table's cells (default: that of its header)", pattern=r'^([^"\r\n]?|\\t)$')
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = setting("utf-8", "of the files, such as gb18030")
+    pairing: Literal["consecutive", "alternate"] = setting("consecutive", "alternate gives odd/even pairs")
+    stop_words: str = setting("", "a file of stop words (default: the corpus's 30 commonest tokens)")
+    min_length: int = setting(2, "fewest tokens in a query or response", ge=1)
+    max_length: int = setting(24, "most tokens in a query or response", ge=1, le=512)
+    min_words: int = setting(0, "fewest words, by spaces, in a turn; the RGRW paper has 4", ge=0)
+    max_words: int = setting(0, "most such words, or 0 for no limit; the RGRW paper has 20", ge=0)
+    vocabulary_size: int = setting(5120, "most words that the models know", ge=16)
+    held_out_share: float = setting(0.05, "share of the pairs for validation, and again for test", gt=0, le=0.3)
+    near_copy: float = setting(
         0.5, "similarity to a training pair above which a held-out pair is left out; 1 keeps them", ge=0.3, le=1
     )
-    query_candidates: int = _field(
+    query_candidates: int = setting(
         20, "hits of a query's search among which to pick a response with its words; 1 takes the first", ge=1, le=1000
     )
-    response_candidates: int = _field(30, "similar responses searched for quadruples", ge=1, le=1000)
-    min_jaccard: float = _field(0.3, "least similarity of a quadruple's two responses", ge=0, le=1)
-    max_jaccard: float = _field(0.7, "greatest similarity of a quadruple's two responses", ge=0, le=1)
+    response_candidates: int = setting(30, "similar responses searched for quadruples", ge=1, le=1000)
+    min_jaccard: float = setting(0.3, "least similarity of a quadruple's two responses", ge=0, le=1)
+    max_jaccard: float = setting(0.7, "greatest similarity of a quadruple's two responses", ge=0, le=1)
 
 
 class PretrainingSettings(_Group):
     """The models and their pretraining"""
 
-    embedding_size: int = _field(128, "width of the word vectors", ge=2, le=4096)
-    encoder_size: int = _field(64, "units in each direction of an encoder", ge=1, le=4096)
-    decoder_size: int = _field(192, "units of the decoder", ge=1, le=4096)
-    layers: int = _field(1, "layers of the generator's encoders and decoder", ge=1, le=64)
-    dropout: float = _field(0.1, "dropout in pretraining", ge=0, lt=1)
-    transformer_size: int = _field(128, "width of TS2S, the plain transformer", ge=2, le=4096, multiple_of=2)
-    transformer_layers: int = _field(2, "layers of its encoder, and of its decoder", ge=1, le=64)
-    transformer_heads: int = _field(4, "its attention heads", ge=1, le=64)
-    masker_cell: Literal["gru", "lstm"] = _field("gru", "the masker's recurrent cell")
-    word_marks: bool = _field(True, "tell the masker which retrieved words occur in either query")
-    keep_weight: float = _field(1.4, "weight of a kept word in the masker's loss; above 1 favours F1", gt=0)
-    pretraining_batch: int = _field(64, "examples in a pretraining step", ge=1, le=16384)
-    pretraining_rate: float = _field(4e-3, "peak learning rate of pretraining", gt=0)
-    masker_steps: int = _field(1200, "pretraining steps of the masker", ge=1)
-    generator_steps: int = _field(3000, "pretraining steps of the generator", ge=1)
-    matcher_steps: int = _field(800, "training steps of the matcher, for retrieval by meaning", ge=1)
-    inverse_steps: int = _field(400, "training steps of the inverse model, for mmi and fluency", ge=1)
-    quadruple_share: float = _field(0.5, "share of the generator's examples that are quadruples", ge=0, le=1)
-    judge_steps: int = _field(300, "training steps of the second critic, which is never trained against", ge=1)
+    embedding_size: int = setting(128, "width of the word vectors", ge=2, le=4096)
+    encoder_size: int = setting(64, "units in each direction of an encoder", ge=1, le=4096)
+    decoder_size: int = setting(192, "units of the decoder", ge=1, le=4096)
+    layers: int = setting(1, "layers of the generator's encoders and decoder", ge=1, le=64)
+    dropout: float = setting(0.1, "dropout in pretraining", ge=0, lt=1)
+    transformer_size: int = setting(128, "width of TS2S, the plain transformer", ge=2, le=4096, multiple_of=2)
+    transformer_layers: int = setting(2, "layers of its encoder, and of its decoder", ge=1, le=64)
+    transformer_heads: int = setting(4, "its attention heads", ge=1, le=64)
+    masker_cell: Literal["gru", "lstm"] = setting("gru", "the masker's recurrent cell")
+    word_marks: bool = setting(True, "tell the masker which retrieved words occur in either query")
+    keep_weight: float = setting(1.4, "weight of a kept word in the masker's loss; above 1 favours F1", gt=0)
+    pretraining_batch: int = setting(64, "examples in a pretraining step", ge=1, le=16384)
+    pretraining_rate: float = setting(4e-3, "peak learning rate of pretraining", gt=0)
+    masker_steps: int = setting(1200, "pretraining steps of the masker", ge=1)
+    generator_steps: int = setting(3000, "pretraining steps of the generator", ge=1)
+    matcher_steps: int = setting(800, "training steps of the matcher, for retrieval by meaning", ge=1)
+    inverse_steps: int = setting(400, "training steps of the inverse model, for mmi and fluency", ge=1)
+    quadruple_share: float = setting(0.5, "share of the generator's examples that are quadruples", ge=0, le=1)
+    judge_steps: int = setting(300, "training steps of the second critic, which is never trained against", ge=1)
 
 
 class LanguageModelSettings(LoraSettings):
     """Pretrained language models as generators"""
 
-    generator: str = _field("lstm", "lstm, rgrw, or a Hugging Face causal model by its name or folder", min_length=1)
-    tuning_steps: int = _field(400, "steps of a language model's tuning on the corpus", ge=1)
-    tuning_batch: int = _field(32, "examples in a step of that tuning", ge=1, le=16384)
-    tuning_rate: float = _field(2e-3, "its peak learning rate for new weights; pretrained ones get a twentieth", gt=0)
-    rgrw_decoder: str = _field("distilbert/distilgpt2", "RGRW's GPT-2")
-    cross_size: int = _field(256, "inner width of RGRW's cross-attentions", ge=1, le=4096)
-    unfreeze: list[NonNegativeInt] = _field([], "blocks of RGRW's GPT-2 to train too, counted from 0 at the input")
+    generator: str = setting("lstm", "lstm, rgrw, or a Hugging Face causal model by its name or folder", min_length=1)
+    tuning_steps: int = setting(400, "steps of a language model's tuning on the corpus", ge=1)
+    tuning_batch: int = setting(32, "examples in a step of that tuning", ge=1, le=16384)
+    tuning_rate: float = setting(2e-3, "its peak learning rate for new weights; pretrained ones get a twentieth", gt=0)
+    rgrw_decoder: str = setting("distilbert/distilgpt2", "RGRW's GPT-2")
+    cross_size: int = setting(256, "inner width of RGRW's cross-attentions", ge=1, le=4096)
+    unfreeze: list[NonNegativeInt] = setting([], "blocks of RGRW's GPT-2 to train too, counted from 0 at the input")
 
 
 class WeightSettings(_Group):
     """The response weight"""
 
-    rgrw_encoder: str = _field("sentence-transformers/all-MiniLM-L6-v2", "the BERT of RGRW and the response weight")
-    weight_size: int = _field(128, "width of the response weight's transformer", ge=2, le=4096, multiple_of=2)
-    weight_layers: int = _field(1, "its layers", ge=1, le=64)
-    weight_heads: int = _field(4, "its attention heads", ge=1, le=64)
-    weight_steps: int = _field(4000, "its training steps", ge=1)
-    weight_batch: int = _field(64, "pairs in a step", ge=1, le=16384)
-    weight_rate: float = _field(2e-3, "its peak learning rate", gt=0)
-    weight_dropout: float = _field(0.25, "dropout of its input", ge=0, lt=1)
-    weight_negatives: int = _field(16, "sampled negatives for each pair", ge=1, le=4096)
-    label_smoothing: float = _field(0.1, "of the bitext classifier", ge=0, lt=1)
-    response_steps: int = _field(100, "steps of tuning its BERT on responses", ge=0)
+    rgrw_encoder: str = setting("sentence-transformers/all-MiniLM-L6-v2", "the BERT of RGRW and the response weight")
+    weight_size: int = setting(128, "width of the response weight's transformer", ge=2, le=4096, multiple_of=2)
+    weight_layers: int = setting(1, "its layers", ge=1, le=64)
+    weight_heads: int = setting(4, "its attention heads", ge=1, le=64)
+    weight_steps: int = setting(4000, "its training steps", ge=1)
+    weight_batch: int = setting(64, "pairs in a step", ge=1, le=16384)
+    weight_rate: float = setting(2e-3, "its peak learning rate", gt=0)
+    weight_dropout: float = setting(0.25, "dropout of its input", ge=0, lt=1)
+    weight_negatives: int = setting(16, "sampled negatives for each pair", ge=1, le=4096)
+    label_smoothing: float = setting(0.1, "of the bitext classifier", ge=0, lt=1)
+    response_steps: int = setting(100, "steps of tuning its BERT on responses", ge=0)
 
 
 class CriticSettings(_Group):
     """The critic's training"""
 
-    critic_size: int = _field(64, "units in each direction of the LSTM critic", ge=1, le=4096)
-    critic_steps: int = _field(700, "training steps of the critic", ge=1)
-    critic_batch: int = _field(128, "pairs in a step of the critic", ge=2, le=16384)
-    critic_rate: float = _field(4e-3, "peak learning rate of the critic", gt=0)
-    critic_dropout: float = _field(0.2, "dropout of the LSTM critic", ge=0, lt=1)
-    critic_samples: int = _field(16000, "training queries that the cascade answers for the critic", ge=1)
-    hard_negatives: int = _field(1, "hard negatives for each pair, under the guarded recipe", ge=1, le=64)
-    critic_network: Literal["sense", "lstm"] = _field(
+    critic_size: int = setting(64, "units in each direction of the LSTM critic", ge=1, le=4096)
+    critic_steps: int = setting(700, "training steps of the critic", ge=1)
+    critic_batch: int = setting(128, "pairs in a step of the critic", ge=2, le=16384)
+    critic_rate: float = setting(4e-3, "peak learning rate of the critic", gt=0)
+    critic_dropout: float = setting(0.2, "dropout of the LSTM critic", ge=0, lt=1)
+    critic_samples: int = setting(16000, "training queries that the cascade answers for the critic", ge=1)
+    hard_negatives: int = setting(1, "hard negatives for each pair, under the guarded recipe", ge=1, le=64)
+    critic_network: Literal["sense", "lstm"] = setting(
         "sense", "the guarded recipe's critic; lstm judges only whether a response fits its query"
     )
-    critic_words: str = _field(
+    critic_words: str = setting(
         "", "a Hugging Face encoder that gives the sense critic its word vectors (default: fit them to the corpus)"
     )
 
@@ -311,25 +324,25 @@ class CriticSettings(_Group):
 class RewardSettings(_Group):
     """The reward"""
 
-    reward: list[str] = _field(["critic"], "NAME[=WEIGHT]: a built-in, file.py:name or module:name; may repeat")
-    critic: str = _field("", "the critic that `critic` and `match` use: strong, or a folder")
-    response_weight: str = _field("", "a folder made by `keywords`, for the keyword reward and RGRW")
-    bleu_order: int = _field(2, "longest n-gram of the bleu reward", ge=1, le=64)
-    chrf_order: int = _field(6, "longest character n-gram of the chrf reward", ge=1, le=64)
-    repetition_order: int = _field(2, "longest n-gram that the repetition penalty counts", ge=1, le=64)
-    length_target: int = _field(24, "tokens at which the length reward is highest", ge=1)
-    copy_source: Literal["both", "query", "retrieved"] = _field("both", "what the copy penalty compares with")
+    reward: list[str] = setting(["critic"], "NAME[=WEIGHT]: a built-in, file.py:name or module:name; may repeat")
+    critic: str = setting("", "the critic that `critic` and `match` use: strong, or a folder")
+    response_weight: str = setting("", "a folder made by `keywords`, for the keyword reward and RGRW")
+    bleu_order: int = setting(2, "longest n-gram of the bleu reward", ge=1, le=64)
+    chrf_order: int = setting(6, "longest character n-gram of the chrf reward", ge=1, le=64)
+    repetition_order: int = setting(2, "longest n-gram that the repetition penalty counts", ge=1, le=64)
+    length_target: int = setting(24, "tokens at which the length reward is highest", ge=1)
+    copy_source: Literal["both", "query", "retrieved"] = setting("both", "what the copy penalty compares with")
 
 
 class EpisodeSettings(HeldOutSettings):
     """Episodes and their evaluation"""
 
-    retrieval: Literal["query", "response"] = _field("query", "how a training episode's pair is retrieved")
-    search: Literal["meaning", "words"] = _field(
+    retrieval: Literal["query", "response"] = setting("query", "how a training episode's pair is retrieved")
+    search: Literal["meaning", "words"] = setting(
         "meaning", "a query retrieves a response that suits it, or that of a query with its words"
     )
-    beam: int = _field(5, "beam width of decoded responses; 1 is greedy", ge=1, le=128)
-    beam_repeats: bool = _field(False, "let a decoded response repeat a bigram or an uncommon word")
+    beam: int = setting(5, "beam width of decoded responses; 1 is greedy", ge=1, le=128)
+    beam_repeats: bool = setting(False, "let a decoded response repeat a bigram or an uncommon word")
 
     @field_validator("test_queries", "check_queries")
     @classmethod
@@ -342,21 +355,21 @@ class EpisodeSettings(HeldOutSettings):
 class ReinforceSettings(StepSettings):
     """Reinforcement learning"""
 
-    baseline: str = _field(
+    baseline: str = setting(
         "leave-one-out", "none, moving-average, self-critical, leave-one-out, learned, or file.py:name"
     )
-    baseline_decay: float = _field(0.9, "memory of the moving-average baseline", ge=0, lt=1)
-    baseline_rate: float = _field(1e-2, "learning rate of the learned baseline", gt=0)
-    masker_rate: float = _field(2e-3, "learning rate of the masker", ge=0)
-    generator_rate: float = _field(
+    baseline_decay: float = setting(0.9, "memory of the moving-average baseline", ge=0, lt=1)
+    baseline_rate: float = setting(1e-2, "learning rate of the learned baseline", gt=0)
+    masker_rate: float = setting(2e-3, "learning rate of the masker", ge=0)
+    generator_rate: float = setting(
         5e-4, "learning rate of the generator; a language model's own weights get a twentieth", ge=0
     )
-    masker_anchor: float = _field(0.05, "weight of the masker's KL from its pretrained self", ge=0)
-    proxy_weight: float = _field(1.0, "weight of the masker's pretraining loss beside the reward, if anchored", ge=0)
-    generator_anchor: float = _field(0.1, "weight of the generator's KL from its pretrained self", ge=0)
-    normalize: bool = _field(False, "scale each reward term by its running mean and deviation")
-    refresh_every: int = _field(0, "train the critic on the policy's samples every so many steps", ge=0)
-    refresh_rate: float = _field(0.1, "learning rate of that training, as a share of the usual one", gt=0)
+    masker_anchor: float = setting(0.05, "weight of the masker's KL from its pretrained self", ge=0)
+    proxy_weight: float = setting(1.0, "weight of the masker's pretraining loss beside the reward, if anchored", ge=0)
+    generator_anchor: float = setting(0.1, "weight of the generator's KL from its pretrained self", ge=0)
+    normalize: bool = setting(False, "scale each reward term by its running mean and deviation")
+    refresh_every: int = setting(0, "train the critic on the policy's samples every so many steps", ge=0)
+    refresh_rate: float = setting(0.1, "learning rate of that training, as a share of the usual one", gt=0)
 
 
 # A part that reads more than one group takes one of these, so that mypy holds it to what it reads.

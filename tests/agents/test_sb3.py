@@ -12,7 +12,7 @@ from dialogym.agents.sb3_policies import TokenFeatures, from_pretrained
 from dialogym.corpus.vocabulary import END
 from dialogym.envs.sb3 import DialogueVecEnv
 from dialogym.jobs.sb3 import train_sb3
-from dialogym.jobs.sb3_settings import ENVIRONMENTS
+from dialogym.agents.settings import ENVIRONMENTS
 from dialogym.progress import Progress
 
 

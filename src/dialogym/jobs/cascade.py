@@ -21,7 +21,7 @@ from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_responses
 from dialogym.errors import DialogymError
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
-from dialogym.jobs.sb3_settings import Sb3Settings
+from dialogym.agents.settings import Sb3Settings
 from dialogym.models.devices import pick_device
 from dialogym.processes import by_first
 from dialogym.progress import Progress
@@ -48,6 +48,7 @@ from dialogym.settings import (
     ReinforceSettings,
     RewardSettings,
     Settings,
+    VerdictSettings,
     WeightSettings,
     stored_under,
 )
@@ -171,7 +172,8 @@ def _continued_training(own: Settings, chosen: Mapping[str, Any]) -> dict[str, A
     source = cascade_run(own.continue_from)
     source.part("trained")
     # The steps and rates of Stable-Baselines3 mean something else here.
-    groups: list[Any] = [RewardSettings, EpisodeSettings, *([] if source.command == "sb3" else [ReinforceSettings])]
+    groups: list[Any] = [RewardSettings, EpisodeSettings, VerdictSettings]
+    groups += [] if source.command == "sb3" else [ReinforceSettings]
     names = {
         "seed",
         "recipe",

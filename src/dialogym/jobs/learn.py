@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dialogym import processes
-from dialogym.agents.learner import Learner
+from dialogym.agents import loop
+from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
+from dialogym.agents.learner import Learner, shown
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.transcripts import Transcript
 from dialogym.envs.negotiation.imitation import SmallNegotiator
@@ -17,11 +19,12 @@ from dialogym.envs.rollout import check_partner, play_held_out
 from dialogym.envs.scenario import Scenario, open_scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
-from dialogym.jobs.launch import Launch, launch
-from dialogym.jobs.learn_report import Measured, shown, spoken, write_report
-from dialogym.jobs.learn_settings import NEGOTIATION, LearnSettings
+from dialogym.jobs.launch import Launch, check_training, inherited, launch
+from dialogym.jobs.learn_report import Measured, spoken, write_report
+from dialogym.agents.settings import NEGOTIATION, LearnSettings
 from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
+from dialogym.models.state import undone
 from dialogym.models.turns import Trainable
 from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
@@ -29,8 +32,6 @@ from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
-from dialogym.rewards.watch import Watch
-from dialogym.runs.checkpoints import RewardedState, StartingRewards
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import check_judge
 from dialogym.verdict.verdict import LIVE_ERRORS, judge
@@ -50,9 +51,9 @@ def learn(
 ) -> Report:
     """Do what the `learn` command does, and return `report.json` with the run's folder under `"run"`.
 
-    `prompts` and `test_prompts` may be lists, `env` a subclass of `Scenario`, `partner` any policy, and `turn_reward`
-    anything that `reward` may be. `template` may be a dict of the chat template's keywords.
-    The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
+    `prompts` and `test_prompts` may be lists, `env` a subclass of `Scenario`, `algorithm` an `Algorithm`, `partner`
+    any policy, and `turn_reward` anything that `reward` may be. `template` may be a dict of the chat template's
+    keywords. The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
     """
     options |= {"model": _model_name(model), "prompts": prompts, "reward": reward}
     given = _take_objects(options)
@@ -127,11 +128,10 @@ def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, C
         earlier = _open(settings.continue_from)
         earlier.part("trained")
         stored = earlier.settings(LearnSettings).model_dump(exclude={"device", "test_prompts"})
-        settings = LearnSettings.resolve(stored, start.chosen)
+        settings = LearnSettings.resolve(inherited(earlier, stored, start.chosen), start.chosen)
         for name in ("model", "lora_rank", "env", "data", "imitation_steps"):
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
-        start.vet(stored, earlier.path / "config.toml")
     scenario = open_scenario(given.get("env", settings.env))
     if not (start.is_resumed or settings.continue_from):
         settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), start.chosen)
@@ -142,12 +142,7 @@ def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, C
     if not (settings.model or settings.data):
         other = " Or give people's negotiations as --data DIR." * (settings.env == NEGOTIATION)
         raise DialogymError(f"Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.{other}")
-    pick_device(settings.device)
-    check_judge(settings.judge, settings.critic)
-    if settings.batch % processes.count():
-        raise DialogymError(f"--batch {settings.batch} cannot be shared evenly among {processes.count()} processes.")
-    if settings.samples < 2 and settings.algorithm != "ppo":
-        raise DialogymError(f"{settings.algorithm} compares a prompt's samples. Give --samples 2 or more, or use ppo.")
+    check_training(settings)
     return settings, scenario
 
 
@@ -156,13 +151,16 @@ class _Run:
 
     def __init__(self, start: Launch, given: Mapping[str, Any]) -> None:
         settings, scenario = _settings(start, given)
+        start.adopt(settings)
         self.folder, self.settings = start.folder, settings
+        self._algorithm = CheckedAlgorithm(settings, start.objects.get("algorithm"), CLIPPED)
+        self._algorithm.try_out(settings, pick_device(settings.device))
         self.prompts = Prompts.of_run(start, settings, scenario(), given)
         self.conversations = open_conversations(start, settings, scenario, given)
         prompts = self.prompts.train + self.prompts.held_out
         self.conversations.try_rewards(prompts, start.display)
         for mix in self.conversations.rewards:
-            mix.watch = Watch()
+            mix.keep_watch()
         if not settings.data or settings.partner:  # otherwise the partner has yet to be trained
             self.conversations.try_partner(prompts)
         earlier = str(start.folder.path) if start.is_resumed else os.path.expanduser(settings.continue_from)
@@ -173,42 +171,29 @@ class _Run:
 
     def fill(self, path: Path) -> None:
         write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **self.student.pinned)
-        if earlier := self.settings.continue_from:
-            shutil.copytree(_open(earlier).part("trained"), path / START, copy_function=shutil.copyfile)
         self.prompts.save(path)
         self.student.fill(path)
 
     def train(self, log: Progress) -> None:
-        folder, settings, conversations, policy = (
-            self.folder,
-            self.settings,
-            self.conversations,
-            self.student.policy(log),
-        )
-        starting = StartingRewards(folder.path, conversations.stateful(), log.note)
-        measured = self._measure(policy, log, "Evaluate before training")
-        self._check_replies(measured.sampled)
-        by_first(lambda: measured.save(folder.path / "before.json"))
-        checked = self.prompts.held_out[: settings.check_queries]
-        before = spoken(conversations, measured.sampled[:: self._samples][: len(checked)])
+        folder, settings, policy = self.folder, self.settings, self.student.policy(log)
+        checked, before = self.prompts.held_out[: settings.check_queries], list[Transcript]()
 
-        def check(now: list[Transcript]) -> dict[str, float]:
+        def check(step: int) -> dict[str, float]:
+            if step:
+                now = spoken(self.conversations, self._play(policy, checked))
+            else:
+                with undone([]):  # the learner has seeded the global random states for its first step
+                    measured = self._measure(policy, log, "Evaluate before training")
+                self._check_replies(measured.sampled)
+                by_first(lambda: measured.save(folder.path / "before.json"))
+                now = before[:] = spoken(self.conversations, measured.sampled[:: self._samples][: len(checked)])
             found = judge(before, now, errors=LIVE_ERRORS)
             log.warn(found["warnings"])
             return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
-        learner = Learner(policy, conversations, self.prompts.train, settings)
-        state = RewardedState(*learner.stateful(), check(before))
-        for step in log.steps(f"Learn by {settings.algorithm.upper()}", settings.steps, state):
-            figures = conversations.reward.training.during(step - 1, settings.steps, learner.step)
-            if step == 1:
-                starting.keep()
-            state.is_updated = True
-            log.show([shown(learner.played[0])])
-            if step % settings.check_every == 0:
-                figures |= check(spoken(conversations, self._play(policy, checked)))
-            log.log(step, figures | {"episodes": step * settings.batch * settings.samples})
-        del learner, state  # with the optimiser's memory
+        learner = Learner(policy, self.conversations, self.prompts.train, settings, self._algorithm)
+        loop.train(f"Learn by {type(self._algorithm.algorithm).__name__}", learner, check, folder, settings, log)
+        del learner  # with the optimiser's memory
         self.student.finish(policy)
         measured = self._measure(policy, log, "Evaluate after training")
 

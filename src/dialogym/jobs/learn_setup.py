@@ -16,7 +16,7 @@ from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_text
 from dialogym.jobs.launch import Launch
-from dialogym.jobs.learn_settings import CHAT, LearnSettings
+from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage
 from dialogym.models.hub import fetch, identify

@@ -11,7 +11,7 @@ from dialogym.agents.sb3_policies import from_pretrained
 from dialogym.corpus.text import tokenize
 from dialogym.envs.sb3 import DialogueVecEnv
 from dialogym.jobs.cascade import start_run
-from dialogym.jobs.sb3_settings import Sb3Settings
+from dialogym.agents.settings import Sb3Settings
 from dialogym.progress import Progress
 from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.checkpoints import Stateful

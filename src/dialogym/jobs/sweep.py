@@ -2,15 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from dialogym.agents.baselines import make_baseline
+from dialogym.agents.algorithms import CheckedAlgorithm
 from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation
 from dialogym.arguments import split_names
@@ -18,8 +18,8 @@ from dialogym.critics.training import dialogues_of
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError, import_extra
 from dialogym.files import write_json
-from dialogym.jobs.cascade import train
-from dialogym.jobs.sb3_settings import SHARED_FIELDS, Sb3Group, Sb3Settings
+from dialogym.jobs.cascade import check_trainer, train
+from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
 from dialogym.progress import Progress
 from dialogym.reports.plots import draw_anchors, draw_curves, summarize
 from dialogym.rewards.mix import Mix, parse_terms
@@ -27,11 +27,94 @@ from dialogym.runs.folder import RunFolder, require_unused
 from dialogym.runs.resources import Resources
 from dialogym.settings import CorpusSettings, PretrainingSettings, ReinforceSettings, Settings
 
-ANCHORS = {"generator_anchor", "masker_anchor"}
+_ANCHORS, _CLIPPING = {"generator_anchor", "masker_anchor"}, {"epochs", "clip_range"}
+_SHARED = {"seed", "run", "size", "from_scratch", *CorpusSettings.model_fields, *PretrainingSettings.model_fields}
+_ONLY_OURS = ReinforceSettings.model_fields.keys() - SHARED_FIELDS
+_RENAMED = {"cascade-ppo": "ppo"}  # in a sweep, ppo is Stable-Baselines3's
 _LAST_STEPS, _DIALOGUES = 10, 8
 
 
-def measure_anchors(
+def sweep(
+    axes: Mapping[str, Sequence[Any]],
+    seeds: int,
+    out: Path,
+    options: Mapping[str, Any],
+    progress: Progress,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """Train every combination of the `axes`' values, and write `sweep.json` and `curves.png`.
+
+    All the runs start from the first one's pretrained models, so seeds vary the reinforcement learning alone.
+    A sweep of anchors alone also writes `anchors.png`, and the replies behind it to `anchors.json`.
+    """
+    for name in _SHARED & set(axes):
+        raise DialogymError(f"A sweep's runs share their pretrained models, so it cannot vary {name}.")
+    if seeds < 1:
+        raise DialogymError(f"--seeds must be 1 or more, not {seeds}.")
+    variants = {
+        ", ".join(map(str, values)): _variant({**options, **dict(zip(axes, values, strict=True))})
+        for values in itertools.product(*axes.values())
+    }
+    for name in set(axes).intersection(*(variant.unused for variant in variants.values())):
+        raise DialogymError(f"{name} has no effect on the chosen algorithm, so the runs would all be the same.")
+    if not resume:
+        require_unused(out)
+    first_seed = int(options.get("seed", 0))
+    reports: dict[str, list[dict[str, Any]]] = {label: [] for label in variants}
+    pretrained: dict[str, Any] = {}
+    for seed in range(first_seed, first_seed + seeds):
+        for number, (label, variant) in enumerate(variants.items(), 1):
+            progress.note(f"Run {sum(map(len, reports.values())) + 1} of {seeds * len(variants)}: {label}, seed {seed}")
+            path = out / f"{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:60]}" / f"seed-{seed}"
+            own = {"seed": seed, "out": path, "resume": resume and path.exists(), "progress": progress}
+            reports[label].append(variant.train(**variant.options | pretrained | own))
+            # None leaves an option out, so that the later runs take the first one's stored corpus.
+            if not (pretrained or options.get("continue_from")):
+                pretrained = {"run": path, "from_scratch": False, "data": None, "stop_words": None}
+
+    result: dict[str, Any] = {
+        "varied": list(axes),
+        "variants": {
+            label: summarize(runs, [RunFolder.open(run["run"]).read_lines("metrics.jsonl") for run in runs])
+            for label, runs in reports.items()
+        },
+    }
+    if set(axes) <= _ANCHORS and all(variant.train is train for variant in variants.values()):
+        folders = {label: [RunFolder.open(run["run"]) for run in runs] for label, runs in reports.items()}
+        result["anchors"], replies = _measure_anchors(folders, progress)
+        write_json(out / "anchors.json", {"queries": replies})
+        draw_anchors(result["anchors"], list(axes), options.get("judge", ""), out / "anchors.png")
+    write_json(out / "sweep.json", result)
+    draw_curves(result["variants"], out / "curves.png")
+    return result
+
+
+class _Variant(NamedTuple):
+    train: Callable[..., dict[str, Any]]
+    options: dict[str, Any]
+    unused: Set[str]
+    """The settings that have no effect on it."""
+
+
+def _variant(chosen: dict[str, Any]) -> _Variant:
+    """A mistake in the last one is found before the first is trained."""
+    if isinstance(chosen.get("reward"), str):
+        chosen["reward"] = split_names(chosen["reward"], "+")
+    parse_terms(chosen.get("reward", "critic"))
+    if (name := chosen.get("algorithm")) in SB3_ALGORITHMS:
+        Sb3Settings.resolve(chosen)
+        from dialogym.jobs.sb3 import train_sb3  # which says what to install
+
+        return _Variant(train_sb3, chosen, _ONLY_OURS)
+    chosen |= {"algorithm": _RENAMED[name]} if name in _RENAMED else {}
+    algorithm = CheckedAlgorithm(Settings.resolve({"algorithm": chosen["algorithm"]} if name else {})).algorithm
+    unused = Sb3Group.model_fields.keys() | (set() if algorithm.is_clipped else _CLIPPING)
+    chosen = {key: value for key, value in chosen.items() if key not in unused}
+    check_trainer(Settings.resolve(chosen), {})
+    return _Variant(train, chosen, unused)
+
+
+def _measure_anchors(
     runs: Mapping[str, Sequence[RunFolder]], progress: Progress
 ) -> tuple[dict[str, dict[str, Any]], list[dict[str, Any]]]:
     """Each variant's figures on validation queries, as the mean of its runs, and the sampled replies behind them."""
@@ -72,95 +155,3 @@ def _last_kl(run: RunFolder) -> float:
     return fmean(line["generator/kl"] + line.get("masker/kl", 0) for line in steps)
 
 
-_SHARED = {"seed", "run", "size", "from_scratch", *CorpusSettings.model_fields, *PretrainingSettings.model_fields}
-_ONLY_SB3 = set(Sb3Group.model_fields) - set(ReinforceSettings.model_fields)
-_SB3 = ("ppo", "a2c")
-_CLIPPING = {"epochs", "clip_range"}
-_ONLY_OURS = set(ReinforceSettings.model_fields) - {*SHARED_FIELDS, *Sb3Group.model_fields}
-
-
-def sweep(
-    axes: Mapping[str, Sequence[Any]],
-    seeds: int,
-    out: Path,
-    options: Mapping[str, Any],
-    progress: Progress,
-    resume: bool = False,
-) -> dict[str, Any]:
-    """Train every combination of the `axes`' values, and write `sweep.json` and `curves.png`.
-
-    All the runs start from the first one's pretrained models, so seeds vary the reinforcement learning alone.
-    A sweep of anchors alone also writes `anchors.png`, and the replies behind it to `anchors.json`.
-    """
-    for name in _SHARED & set(axes):
-        raise DialogymError(f"A sweep's runs share their pretrained models, so it cannot vary {name}.")
-    if seeds < 1:
-        raise DialogymError(f"--seeds must be 1 or more, not {seeds}.")
-    variants = {
-        ", ".join(map(str, values)): _checked({**options, **dict(zip(axes, values, strict=True))})
-        for values in itertools.product(*axes.values())
-    }
-    algorithms = {chosen.get("algorithm", "reinforce") for chosen in variants.values()}
-    unused = _ONLY_OURS if algorithms <= {*_SB3} else set() if algorithms & {*_SB3} else _ONLY_SB3
-    for name in set(axes) & (unused | (_CLIPPING if algorithms == {"reinforce"} else set())):
-        raise DialogymError(f"{name} has no effect on the chosen algorithm, so the runs would all be the same.")
-    if not resume:
-        require_unused(out)
-    first_seed = int(options.get("seed", 0))
-    reports: dict[str, list[dict[str, Any]]] = {label: [] for label in variants}
-    pretrained: dict[str, Any] = {}
-    for seed in range(first_seed, first_seed + seeds):
-        for number, (label, chosen) in enumerate(variants.items(), 1):
-            progress.note(f"Run {sum(map(len, reports.values())) + 1} of {seeds * len(variants)}: {label}, seed {seed}")
-            path = out / f"{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:60]}" / f"seed-{seed}"
-            reports[label].append(
-                _train(chosen | pretrained | {"seed": seed, "out": path, "resume": resume and path.exists()}, progress)
-            )
-            # None leaves an option out, so that the later runs take the first one's stored corpus.
-            if not (pretrained or options.get("continue_from")):
-                pretrained = {"run": path, "from_scratch": False, "data": None, "stop_words": None}
-
-    result: dict[str, Any] = {
-        "varied": list(axes),
-        "variants": {
-            label: summarize(runs, [RunFolder.open(run["run"]).read_lines("metrics.jsonl") for run in runs])
-            for label, runs in reports.items()
-        },
-    }
-    if set(axes) <= ANCHORS and not algorithms & {*_SB3}:
-        folders = {label: [RunFolder.open(run["run"]) for run in runs] for label, runs in reports.items()}
-        result["anchors"], replies = measure_anchors(folders, progress)
-        write_json(out / "anchors.json", {"queries": replies})
-        draw_anchors(result["anchors"], list(axes), options.get("judge", ""), out / "anchors.png")
-    write_json(out / "sweep.json", result)
-    draw_curves(result["variants"], out / "curves.png")
-    return result
-
-
-def _checked(chosen: dict[str, Any]) -> dict[str, Any]:
-    """One variant's options. A mistake in the last one is found before the first is trained."""
-    if (algorithm := chosen.get("algorithm", "reinforce")) not in _SB3:
-        unused = _ONLY_SB3 | (_CLIPPING if algorithm == "reinforce" else set())
-        chosen = {name: value for name, value in chosen.items() if name not in unused}
-        settings = Settings.resolve(_as_ours(chosen))
-        make_baseline(settings, 1, torch.device("cpu"))
-    else:
-        settings = Sb3Settings.resolve(chosen)
-        import_extra("stable_baselines3", "sb3")
-    if isinstance(chosen.get("reward"), str):
-        chosen["reward"] = split_names(chosen["reward"], "+")
-    parse_terms(chosen.get("reward", settings.reward))
-    return chosen
-
-
-def _as_ours(options: dict[str, Any]) -> dict[str, Any]:
-    """In a sweep, `ppo` is Stable-Baselines3's."""
-    return options | ({"algorithm": "ppo"} if options.get("algorithm") == "cascade-ppo" else {})
-
-
-def _train(options: dict[str, Any], progress: Progress) -> dict[str, Any]:
-    if options.get("algorithm") not in _SB3:
-        return train(progress=progress, **_as_ours(options))
-    from dialogym.jobs.sb3 import train_sb3
-
-    return train_sb3(progress=progress, **options)
