@@ -30,7 +30,12 @@ class Learner:
     """Trains `policy` in place. Several processes each play their share of the prompts, and average their gradients."""
 
     def __init__(
-        self, policy: Trainable, conversations: Conversations, prompts: Sequence[Dialogue], settings: LearnSettings, algorithm: CheckedAlgorithm | None = None
+        self,
+        policy: Trainable,
+        conversations: Conversations,
+        prompts: Sequence[Dialogue],
+        settings: LearnSettings,
+        algorithm: CheckedAlgorithm | None = None,
     ) -> None:
         self.checked = algorithm or CheckedAlgorithm(settings, known=CLIPPED)
         self._algorithm, self.reward, self.episodes = self.checked.algorithm, conversations.reward, 0

@@ -7,7 +7,13 @@ from pydantic import BaseModel, field_validator
 
 from dialogym.envs import full_id
 from dialogym.settings import (
-    HeldOutSettings, LoraSettings, RewardSettings, Settings, StepSettings, TrainingSettings, setting
+    HeldOutSettings,
+    LoraSettings,
+    RewardSettings,
+    Settings,
+    StepSettings,
+    TrainingSettings,
+    setting,
 )
 
 CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
@@ -57,7 +63,8 @@ class ChatGroup(HeldOutSettings, LoraSettings):
     prompts: str = setting("", "a text file with a prompt on each line, or a table of prompts")
     test_prompts: str = setting("", "the held-out ones (default: a quarter of the prompts)")
     system_prompt: str = setting("", "a system message for each prompt that has none")
-    template: list[str] = setting([], "a keyword for the model's chat template, such as enable_thinking=true; may repeat"
+    template: list[str] = setting(
+        [], "a keyword for the model's chat template, such as enable_thinking=true; may repeat"
     )
     env: str = setting(CHAT, "Chat-v0, Negotiation-v0, or your own Scenario as file.py:Name")
     data: str = setting("", "in place of a model: people's negotiations, for a small one to imitate")
@@ -66,8 +73,7 @@ class ChatGroup(HeldOutSettings, LoraSettings):
     partner: str = setting("", "the policy that answers them (default: the starter cascade)")
     turn_reward: list[str] = setting([], "a reward paid after each of those turns; may repeat")
     max_new_tokens: int = setting(32, "most tokens in a reply", ge=1, le=32768)
-    test_episodes: int = setting(200, "fewer held-out prompts are sampled up to 8 times, to give this many", ge=1
-    )
+    test_episodes: int = setting(200, "fewer held-out prompts are sampled up to 8 times, to give this many", ge=1)
 
     @field_validator("env")
     @classmethod

@@ -5,7 +5,6 @@ Example: dialogym cascade --reward critic --reward mine.py:exclaims=0.5 --out ru
 from collections.abc import Sequence
 
 from dialogym.experiments._command import RUN_GROUPS, Parser, command, train_and_report
-from dialogym.reports.tables import print_report
 
 
 @command

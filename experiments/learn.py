@@ -4,10 +4,8 @@ Example: dialogym learn --model HuggingFaceTB/SmolLM2-135M-Instruct --prompts pr
 
 from collections.abc import Sequence
 
-from dialogym.agents.settings import LearnerGroup
+from dialogym.agents.settings import ChatGroup, LearnerGroup, LearnSettings
 from dialogym.experiments._command import Parser, command, train_and_report
-from dialogym.agents.settings import ChatGroup, LearnSettings
-from dialogym.reports.tables import print_report
 from dialogym.settings import CommonSettings, RewardSettings, VerdictSettings
 
 _COMMON = (

@@ -4,9 +4,8 @@ Example: dialogym sb3 --env Response-v0 --reward critic"""
 
 from collections.abc import Sequence
 
-from dialogym.experiments._command import RUN_GROUPS, Parser, command, train_and_report
 from dialogym.agents.settings import SHARED_FIELDS, Sb3Group, Sb3Settings
-from dialogym.reports.tables import print_report
+from dialogym.experiments._command import RUN_GROUPS, Parser, command, train_and_report
 from dialogym.settings import ReinforceSettings
 
 

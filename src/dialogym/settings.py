@@ -226,7 +226,9 @@ class CorpusSettings(_Group):
     ] = setting("auto", "of the files; auto goes by their names and first lines")  # fmt: skip
     query_column: str = setting("", "the queries' column or key; a number from 1 where there is no header")
     response_column: str = setting("", "the responses' column or key")
-    turns_column: str = setting("", "the column or key that has a list of turns, or the text where a row is one message")
+    turns_column: str = setting(
+        "", "the column or key that has a list of turns, or the text where a row is one message"
+    )
     speaker_column: str = setting("", "the column that says who speaks, where a row is one message")
     conversation_column: str = setting("", "the column that names a row's conversation; several with commas; or none")
     label_column: str = setting("", "the column whose false or 0 marks a bad reply, which is left out; or none")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.agents.algorithms import advantages_of
+from dialogym.agents.algorithms import generalised_advantages
 from dialogym.agents.learner import Learner
-from dialogym.agents.settings import LearnerSettings
+from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import as_dialogue
 from dialogym.corpus.transcripts import Turn
 from dialogym.envs.chat import Chat
@@ -54,13 +54,13 @@ def test_two_turns_have_the_exact_gradient_of_their_expected_reward(tiny, algori
     weights = [*policy.parameters()]
     objective = sum(chance(place) * (ends[words] + 0.7 * words.count("tea")) for words, place in episodes.items())
     wanted = torch.cat([part.flatten() for part in torch.autograd.grad(objective, weights)])
-    settings = LearnerSettings(algorithm=algorithm, samples=2, anchor=0, micro_batch=micro_batch)
+    settings = LearnSettings(algorithm=algorithm, samples=2, anchor=0, micro_batch=micro_batch)
     learner, found = Learner(policy, talks, [prompt], settings), 0
     for group in itertools.product(episodes.values(), repeat=2):
         pair = [played[place] for place in group]
-        rollouts, values = learner.rollouts(pair)
-        advantages, targets = advantages_of(algorithm, rollouts, values)
-        learner.backward(pair, rollouts, advantages if targets is None else targets, None)  # PPO's, before whitening
+        rollouts = learner.rollouts(pair)
+        estimator = generalised_advantages if algorithm == "ppo" else learner.checked.advantages  # PPO's is whitened
+        learner.backward(pair, rollouts, estimator(rollouts), None)
         gradient = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
         found = found - (chance(group[0]) * chance(group[1])).item() * gradient
     assert wanted.norm() > 0.1
@@ -74,11 +74,21 @@ def test_a_tiny_model_learns_to_recall_an_earlier_turn(tiny, algorithm):
     recalls = Mix(lambda episodes: [said(each)[1] in each[0]["content"] for each in episodes.dialogues], None)
     talks = Conversations(Chat, recalls, None, open_policy(lambda dialogues: ["So?"] * len(dialogues)), 2)
     prompts = [as_dialogue(f"I like {word}") for word in ("tea", "jazz")]
-    settings = LearnerSettings(algorithm=algorithm, batch=2, samples=16, micro_batch=32, rate=2e-3, anchor=0.01)
+    settings = LearnSettings(algorithm=algorithm, batch=2, samples=16, micro_batch=32, rate=2e-3, anchor=0.01)
     learner = Learner(policy, talks, prompts, settings)
     rewards = [learner.step()["reward"] for _ in range(55)]
     assert rewards[0] < 0.75
     assert np.mean(rewards[-5:]) > 0.9
+
+
+def test_the_value_head_follows_the_gradient_of_half_its_squared_error(tiny):
+    (policy, _), prompt = two_words(tiny), as_dialogue("Tea?")
+    talks = Conversations(Chat, Mix(lambda episodes: [0] * len(episodes)))
+    learner = Learner(policy, talks, [prompt], LearnSettings(algorithm="ppo", samples=1))
+    played = rollout(policy, talks, [prompt] * 3, range(3))
+    played[2].paid = [float("nan")]
+    learner.backward(played, learner.rollouts(played), torch.zeros(3, 1), torch.tensor([[1.0], [5], [9]]))
+    assert learner.value_head[1].bias.grad.item() == pytest.approx(-(1 + 5) / 3)
 
 
 def test_a_later_turn_reads_only_what_is_new(tiny):
@@ -94,7 +104,7 @@ def test_a_later_turn_reads_only_what_is_new(tiny):
 def test_the_reference_of_lora_is_the_base_with_no_second_copy(tiny):
     policy, _ = two_words(tiny, lora_rank=2)
     talks = Conversations(Chat, Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
-    learner = Learner(policy, talks, [as_dialogue("Tea?")], LearnerSettings(batch=1, samples=16, rate=0.01))
+    learner = Learner(policy, talks, [as_dialogue("Tea?")], LearnSettings(batch=1, samples=16, rate=0.01))
     turns = [each.turns for each in rollout(policy, talks, [as_dialogue("Tea?")] * 4, range(4))]
     first = torch.tensor([own[0].log_probabilities[0] for own in turns])
     for _ in range(3):
@@ -115,11 +125,11 @@ def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny
     own = policy.model(ids).logits[0, -1, allowed].log_softmax(-1)
     wanted = torch.autograd.grad(0.3 * (own.exp() * (own - reference)).sum(), bias)[0]
     episodes = {each.turns[0].ids[0]: each for each in rollout(policy, talks, [prompt] * 64, range(64))}
-    learner, found = Learner(policy, talks, [prompt], LearnerSettings(algorithm=algorithm, samples=3, anchor=0.3)), 0
+    learner, found = Learner(policy, talks, [prompt], LearnSettings(algorithm=algorithm, samples=3, anchor=0.3)), 0
     for group in map(list, itertools.product(range(2), repeat=3)):
         played = [episodes[allowed[word]] for word in group]
-        rollouts = learner.rollouts(played)[0]
-        learner.backward(played, rollouts, *advantages_of(algorithm, rollouts, None, 0.3))
+        rollouts = learner.rollouts(played)
+        learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
         found = found + own[group].sum().exp().item() * bias.grad
     assert rollouts.scored.tolist() == [True, True, False]
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
@@ -128,12 +138,12 @@ def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny
 def test_in_bf16_the_rounding_of_the_sampler_clips_nothing(tiny):
     (policy, _), prompt = two_words(tiny), as_dialogue("Tea?")
     talks = Conversations(Chat, Mix(lambda episodes: [text == "tea" for text in episodes.responses], None))
-    learner = Learner(policy, talks, [prompt], LearnerSettings(algorithm="rloo", samples=32, precision="bf16"))
+    learner = Learner(policy, talks, [prompt], LearnSettings(algorithm="rloo", samples=32, precision="bf16"))
     played, gradients = rollout(policy, talks, [prompt] * 32, range(32)), []
     for rounding in (0.0, 0.5):
-        rollouts = learner.rollouts(played)[0]
+        rollouts = learner.rollouts(played)
         rollouts.old_log_probabilities.add_(rounding)
-        learner.backward(played, rollouts, *advantages_of("rloo", rollouts, None))
+        learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
         gradients.append(policy.model.transformer.ln_f.bias.grad)
     assert gradients[0].norm() > 0.01
     assert torch.equal(*gradients)

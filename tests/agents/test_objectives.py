@@ -2,20 +2,13 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from dialogym.agents.algorithms import (
-    Rollouts,
-    grpo_advantages,
-    policy_loss,
-    ppo_advantages,
-    rloo_advantages,
-    value_loss,
-    whitened,
-)
+from dialogym.agents.algorithms import CLIPPED, GRPO, PPO, RLOO, Rollouts, generalised_advantages
 
 NAN = math.nan
 
@@ -25,7 +18,24 @@ def rollouts(rewards, turns, samples, old=None, reference=None):
     turns = torch.tensor(turns)
     old, reference = ((torch.zeros(turns.shape) if x is None else x) * (turns >= 0) for x in (old, reference))
     rewards = torch.tensor(rewards, dtype=torch.float64)
-    return Rollouts(torch.zeros_like(turns), turns >= 0, turns.clamp(min=0), old, reference, rewards, samples)
+    return Rollouts(torch.zeros_like(turns), turns >= 0, turns.clamp(min=0), old, reference, rewards, samples, 0 * old)
+
+
+def rloo_advantages(played, anchor=0.0):
+    return RLOO().advantages(replace(played, anchor=anchor))
+
+
+def grpo_advantages(played):
+    return GRPO().advantages(played)
+
+
+def ppo_advantages(played, values, anchor=0.0, gae_lambda=1.0):
+    """Before they are whitened."""
+    return generalised_advantages(replace(played, values=values, anchor=anchor, gae_lambda=gae_lambda))
+
+
+def policy_loss(name, played, advantages, log_probabilities, clip_range, anchor):
+    return CLIPPED[name]().loss(replace(played, clip_range=clip_range, anchor=anchor), advantages, log_probabilities)
 
 
 def test_a_turn_is_credited_with_the_rewards_that_follow_it():
@@ -43,13 +53,10 @@ def test_equal_rewards_and_a_lone_scored_episode_have_no_advantage():
     assert not grpo_advantages(played).any()
 
 
-def test_whitening_and_the_values_loss_count_only_what_was_written_and_scored():
-    played, numbers = (
-        rollouts([[0], [0], [NAN]], [[0, 0], [0, -1], [0, 0]], 1),
-        torch.tensor([[1.0, 2], [3, 9], [9, 9]]),
-    )
-    assert whitened(played, numbers).flatten().tolist() == pytest.approx([-1, 0, 1, 0, 0, 0])
-    assert value_loss(played, numbers, torch.zeros(3, 2)).item() == pytest.approx((1 + 4 + 9) / 2 / 3)
+def test_whitening_counts_only_what_was_written_and_scored():
+    played = rollouts([[0], [0], [NAN]], [[0, 0], [0, -1], [0, 0]], 1)
+    played = replace(played, values=-torch.tensor([[1.0, 2], [3, 9], [9, 9]]))
+    assert PPO().advantages(played).flatten().tolist() == pytest.approx([-1, 0, 1, 0, 0, 0])
 
 
 class TwoTurns:

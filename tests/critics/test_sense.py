@@ -12,8 +12,8 @@ from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import RULES, SenseCritic
 from dialogym.critics.store import load_critic
 from dialogym.critics.training import Negatives, dialogues_of
-from dialogym.jobs.critic import train_critic
 from dialogym.jobs.cascade import make_plan
+from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
 from dialogym.runs.resources import Resources
 

@@ -54,7 +54,7 @@ def test_algorithms_and_rewards_with_markup_in_their_names(cli, run, tmp_path):
         ([], "Say what to compare"),
         (["--baselines", "none", "mean"], "no baseline called 'mean'"),
         (["--rewards", "bleu", "blue"], "no reward called 'blue'"),
-        (["--algorithms", "ppo", "dqn"], "algorithm cannot be 'dqn'"),
+        (["--algorithms", "ppo", "dqn"], "no algorithm called 'dqn'"),
         (["--vary", "clip-range=0.1,0.2"], "clip_range has no effect"),
         (["--algorithm", "ppo", "--baselines", "none", "learned"], "baseline has no effect"),
         (["--vary", "layers=1,2"], "cannot vary layers"),

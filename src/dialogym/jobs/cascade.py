@@ -15,13 +15,13 @@ from dialogym.agents.algorithms import Algorithm, CheckedAlgorithm
 from dialogym.agents.baselines import Baseline, Groups, advantages, make_baseline
 from dialogym.agents.preparation import Run, check_language_model, check_response_weight, needs_response_weight, prepare
 from dialogym.agents.reinforce import final_report, reinforce
+from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.envs.play import play_responses
 from dialogym.errors import DialogymError
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
-from dialogym.agents.settings import Sb3Settings
 from dialogym.models.devices import pick_device
 from dialogym.processes import by_first
 from dialogym.progress import Progress

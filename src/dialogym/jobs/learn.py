@@ -3,15 +3,14 @@
 import json
 import math
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dialogym import processes
 from dialogym.agents import loop
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
 from dialogym.agents.learner import Learner, shown
+from dialogym.agents.settings import NEGOTIATION, LearnSettings
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.transcripts import Transcript
 from dialogym.envs.negotiation.imitation import SmallNegotiator
@@ -21,7 +20,6 @@ from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
 from dialogym.jobs.learn_report import Measured, spoken, write_report
-from dialogym.agents.settings import NEGOTIATION, LearnSettings
 from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
@@ -33,7 +31,6 @@ from dialogym.progress import SILENT, Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
 from dialogym.runs.folder import START, RunFolder
-from dialogym.runs.resources import check_judge
 from dialogym.verdict.verdict import LIVE_ERRORS, judge
 
 FORMAT_VERSION = 2

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from safetensors.torch import load_file, save_file
 
+from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue
 from dialogym.corpus.prompts import MOST_HELD_OUT, split_prompts
 from dialogym.envs.conversations import Conversations
@@ -16,7 +17,6 @@ from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_text
 from dialogym.jobs.launch import Launch
-from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage
 from dialogym.models.hub import fetch, identify

@@ -8,10 +8,10 @@ import torch
 from dialogym.agents.cascade import save_trained
 from dialogym.agents.reinforce import final_report, train_agents
 from dialogym.agents.sb3_policies import from_pretrained
+from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.text import tokenize
 from dialogym.envs.sb3 import DialogueVecEnv
 from dialogym.jobs.cascade import start_run
-from dialogym.agents.settings import Sb3Settings
 from dialogym.progress import Progress
 from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.checkpoints import Stateful
@@ -105,3 +105,10 @@ class Sb3Trainer:
         steps = zip(variables["infos"], variables["rewards"], variables["dones"], strict=True)
         self._finished += [info | {"reward": float(reward)} for info, reward, done in steps if done]
         return True
+
+
+make_trainer = Sb3Trainer
+
+
+def agents_of(trainer: Sb3Trainer, _: Any) -> Any:
+    return trainer.agents

@@ -13,13 +13,13 @@ import torch
 from dialogym.agents.algorithms import CheckedAlgorithm
 from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation
+from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
 from dialogym.arguments import split_names
 from dialogym.critics.training import dialogues_of
 from dialogym.envs.cascade_batch import Examples
-from dialogym.errors import DialogymError, import_extra
+from dialogym.errors import DialogymError
 from dialogym.files import write_json
 from dialogym.jobs.cascade import check_trainer, train
-from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
 from dialogym.progress import Progress
 from dialogym.reports.plots import draw_anchors, draw_curves, summarize
 from dialogym.rewards.mix import Mix, parse_terms
@@ -153,5 +153,3 @@ def _last_kl(run: RunFolder) -> float:
     """Of both agents together, in nats per episode."""
     steps = [line for line in run.read_lines("metrics.jsonl") if "generator/kl" in line][-_LAST_STEPS:]
     return fmean(line["generator/kl"] + line.get("masker/kl", 0) for line in steps)
-
-

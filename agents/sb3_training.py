@@ -1,0 +1,1 @@
+from dialogym.jobs.sb3 import Sb3Trainer  # noqa: F401
