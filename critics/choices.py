@@ -9,11 +9,10 @@ import numpy as np
 
 from dialogym.corpus.conversation import DELETED, Utterance
 from dialogym.corpus.corpus import text_key
-from dialogym.corpus.formats.fields import CHOSEN, CONVERSATION_IDS, REJECTED, TURN_LISTS, first_of
-from dialogym.corpus.formats.fields import SCORES as SCORES
-from dialogym.corpus.formats.messages import is_empty, listed
-from dialogym.corpus.formats.records import Record
-from dialogym.corpus.formats.rows import Row, number_in
+from dialogym.corpus.messages import CHOSEN, CONVERSATION_IDS, REJECTED, TURN_LISTS, first_of, is_empty, listed
+from dialogym.corpus.messages import SCORES as SCORES
+from dialogym.corpus.records import Record
+from dialogym.corpus.rows import Flags, Row, number_in
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 
@@ -46,8 +45,7 @@ def preferred(records: Iterable[Record], settings: CorpusSettings, left_out: Cou
     replies: list[Reply] = []
     for place, value in records:
         row = _read(place, value, (CHOSEN, REJECTED), settings)
-        thread = row.thread()
-        ends = [*thread[-1:], *row.rejected(thread)[-1:]]
+        ends = [*row.thread()[-1:], *(row.thread(rejected=True)[-1:] if row.has_rejected else ())]
         is_gone = any(end.text in DELETED for end in ends)
         if len(ends) < 2 or is_gone or is_empty(row.values[first_of(CHOSEN, row.values) or ""]) or not ends[0].text:
             left_out["rows that lack the chosen or the rejected reply"] += 1
@@ -78,7 +76,7 @@ def rated(records: Iterable[Record], source: str, settings: CorpusSettings, left
 
 
 def _read(place: str, value: Any, needs: Sequence[Sequence[str]], settings: CorpusSettings) -> Row:
-    row = Row(place, value if isinstance(value, Mapping) else {}, settings)
+    row = Row(place, value if isinstance(value, Mapping) else {}, Flags.of(settings))
     has_reply = row.ending or row.field in TURN_LISTS or len(row.thread()) > len(row.messages) or CHOSEN in needs
     if row.field and has_reply and all(first_of(names, row.values) for names in needs):
         return row
@@ -96,10 +94,7 @@ def _dialogue_name(row: Mapping[str, Any]) -> str:
 
 
 def _reply(message: Utterance, row: Row, scale: str, score: float) -> Reply:
-    turns, earlier = [], message.parent
-    while earlier:
-        turns += [earlier.text] if earlier.text and earlier.role not in ("system", "aside") else []
-        earlier = earlier.parent
+    turns = [said.text for said in message.earlier() if said.text and said.role not in ("system", "aside")]
     if not turns:
         raise DialogymError(f"{row.place}: the reply has no prompt. Mend or remove the row.")
     return Reply(tuple(turns[::-1]), message.text, _dialogue_name(row.values), scale, score)

@@ -14,7 +14,8 @@ from dialogym.corpus.readers import read_conversations
 from dialogym.experiments._command import Parser, command
 from dialogym.progress import Progress
 from dialogym.reports.display import display
-from dialogym.reports.tables import number_table
+from dialogym.reports.summary import Table
+from dialogym.reports.tables import print_table
 from dialogym.reports.terminal import console, plain
 from dialogym.settings import CorpusSettings, Settings
 
@@ -78,10 +79,8 @@ def _print(found: Mapping[str, Any]) -> None:
     kept = {split: found["counts"][split] for split in SPLITS}
     tables = {f"Kept, of {found['counts']['pairs']:,} pairs": kept, "Left out": found["left_out"]}
     for title, rows in (tables | ({"Merged": found["merged"]} if found["merged"] else {})).items():
-        table = number_table("", title, "")
-        for label, number in rows.items() or [("nothing", 0)]:
-            table.add_row(label, f"{number:,}")
-        screen.print(table)
+        counts = [(label, f"{number:,}") for label, number in rows.items() or [("nothing", 0)]]
+        print_table(Table("", (title, ""), counts))
     for note in filter(None, (*found["notes"], found["problem"])):
         screen.print(plain(note, "yellow"), soft_wrap=True)
 

@@ -7,10 +7,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from dialogym.corpus.formats import structured
-from dialogym.corpus.formats.rows import Row
+from dialogym.corpus import records
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import read_conversations
+from dialogym.corpus.rows import Row
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 
@@ -178,11 +178,11 @@ def test_a_label_of_0_says_bad_where_the_flag_says_so(tmp_path):
     assert pairs(tmp_path / "a.csv", label_column="none") == BOTH
 
 
-def test_a_rejected_reply_is_in_the_thread_as_one_that_is_not_good():
+def test_a_rejected_reply_makes_no_pair_and_is_counted(cli, tmp_path):
     row = {"chosen": f"{TRANSCRIPT} r2", "rejected": f"{TRANSCRIPT} no"}
-    thread = Row("here", row).thread()
-    *_, chosen, rejected = thread + Row("here", row).rejected(thread)
-    assert [(m.parent.text, m.text, m.is_good) for m in (chosen, rejected)] == [("q2", "r2", True), ("q2", "no", False)]
+    assert [message.text for message in Row("here", row).thread(rejected=True)] == ["q1", "r1", "q2", "no"]
+    assert read(tmp_path, "a.jsonl", lines(row)) == BOTH
+    assert json.loads(cli("data", "a.jsonl", "--json").out)["left_out"]["replies marked as bad or rejected"] == 1
 
 
 def flat(parent_key, **more):
@@ -286,7 +286,7 @@ def test_a_convokit_folder(tmp_path):
 
 
 def test_json_that_unpacks_past_the_limit_is_refused_before_it_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(structured, "MOST_JSON_SIZE", 1000)
+    monkeypatch.setattr(records, "MOST_JSON_SIZE", 1000)
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[\xff\n" + b"\n" * 1000))
     with pytest.raises(DialogymError, match="past the limit"):
         pairs(tmp_path)

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dialogym.corpus.conversation import Conversation, split_of
-from dialogym.corpus.formats.source import MOST_CHARACTERS
 from dialogym.corpus.readers import read_conversations
+from dialogym.corpus.sources import MOST_CHARACTERS
 from dialogym.errors import DialogymError
 from dialogym.settings import Settings
 
@@ -184,7 +184,7 @@ def test_parallel_files_must_be_equally_long(tmp_path):
         ("a.tsv", "a\tb\nno tab here\n", "line 2: expected a query and a response"),
         ("a.tsv", b"a\tb\ncaf\xe9\tb\n", "line 2: this is not UTF-8"),
         ("a.tsv", "a\tb\n".encode("utf-16-le"), "NUL bytes"),
-        ("a.csv", "query,response\nwell, then,no\n", "line 2: it has more cells than the header"),
+        ("a.csv", "query,response\nwell, then,no\n", "line 2: it has 3 cells, and the header has 2"),
         ("a.csv", 'query,response\na,b\n"open,c\nd,e\n', "line 3: unexpected end"),
         ("a.csv", "conv_id,text\n1,a\n2,b\n1,c\n", "line 4: conv_id '1' comes back"),
         ("a.tsv", "Frage\tResponse\na\tb\n", "no known header"),
@@ -198,7 +198,7 @@ def test_parallel_files_must_be_equally_long(tmp_path):
         ("a.tsv", "a\tb\n" + "c" * (MOST_CHARACTERS + 1), "line 2: it is past the limit of 10,000,000"),
         ("a.tsv.gz", gzip.compress(b"a\tb\n" * 999)[:-12], "Cannot read"),
         ("a.parquet", "no parquet", "not a readable Parquet"),
-        ("a.zip", "no zip", "not a readable zip"),
+        ("a.zip", "no zip", "not a zip file"),
         ("a.docx", "a\tb", "Cannot tell the format"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "bytes",

@@ -7,10 +7,11 @@ from collections import Counter
 
 import pytest
 
-from dialogym.corpus.formats.fields import SCORES
-from dialogym.corpus.formats.source import MOST_CHARACTERS
+from dialogym.corpus.messages import SCORES
 from dialogym.corpus.prompts import read_prompts
-from dialogym.corpus.readers import read_conversations, read_rows
+from dialogym.corpus.readers import read_conversations
+from dialogym.corpus.records import read_rows
+from dialogym.corpus.sources import MOST_CHARACTERS
 from dialogym.critics.choices import preferred, rated
 from dialogym.errors import DialogymError
 from dialogym.jobs.scoring import read_sides
@@ -45,7 +46,7 @@ def choices(file):
 
 
 TURNS = ["I got a dog.", "What kind?", "A poodle."]
-EVERY_READER = [pairs, read_prompts, choices, files.read_rows, read_sides]
+EVERY_READER = [pairs, read_prompts, choices, files.read_responses, read_sides]
 REPLIES = {"response": "Nice.", "chosen": "Nice.", "rejected": "No.", "before": "No.", "after": "Nice."}
 
 
@@ -58,6 +59,8 @@ REPLIES = {"response": "Nice.", "chosen": "Nice.", "rejected": "No.", "before": 
         {"context": said(*TURNS[:2]), "question": TURNS[2], "answer": {"any": "thing"}},
         {"history": [TURNS[:2]], "instruction": TURNS[2], "input": ""},
         {"context": str(TURNS)},
+        {"context": TURNS, "query": "", "content": "A page.", "turns": 3},
+        {"history": TURNS[1], "context": TURNS[0], "question": TURNS[2]},
         {"prompt": said(*TURNS[:2]), "query": TURNS[2]},
         {"prompt": str(said(*TURNS)), "src": "forum"},
         {"messages": said(*TURNS[:2]), "query": TURNS[2]},
@@ -70,7 +73,7 @@ def test_every_reader_finds_the_same_messages(write, prompt):
     assert conversations(file)[0].turns == [*TURNS, "Nice."]
     assert read_prompts(file) == [said(*TURNS)]
     assert [(list(reply.turns), reply.text) for reply in choices(file)] == [(TURNS, "Nice."), (TURNS, "No.")]
-    assert [(row.turns, row.text("response")) for row in files.read_rows(file)] == [(TURNS, "Nice.")]
+    assert [(row.turns, row.text("response")) for row in files.read_responses(file)] == [(TURNS, "Nice.")]
     assert read_sides(file)["after"].conversations == [said(*TURNS, "Nice.")]
 
 
@@ -101,13 +104,20 @@ def test_which_of_several_columns_is_the_reply(write, row):
         ("a.jsonl", [{"query": "a", "After": "b"} | REPLIES], "two columns are called after"),
         ("a.jsonl", ['{"query": "a", "after": "b", "after": "c"}'], "two keys are called 'after'"),
         ("a.csv", [f"query,{','.join(REPLIES)},After", "a,b,c,d,e,f,g"], "line 1: two columns are called after"),
-        ("a.csv", [f"query,{','.join(REPLIES)}", "a,b,c,d,e"], "line 2: it has 5 of the header's 6 cells"),
+        ("a.csv", [f"query,{','.join(REPLIES)}", "a,b,c,d,e"], "line 2: it has 5 cells, and the header has 6"),
     ],
 )
 def test_every_reader_refuses_the_same_files_and_names_only_flags_that_it_has(write, read, name, lines, message):
     with pytest.raises(DialogymError, match=message) as error:
         read(write(name, *lines))
     assert read in (pairs, choices) or "--" not in str(error.value)
+
+
+def test_a_context_of_one_text_is_the_turn_before_the_query_and_stays_a_column():
+    system = {"role": "system", "content": "Be kind."}
+    (prompt,) = read_prompts([{"context": "Hello.", "prompt": [system, *said("Hi")]}])
+    assert prompt == [system, {"role": "assistant", "content": "Hello."}, *said("Hi")]
+    assert prompt.extras == {"context": "Hello."}
 
 
 def test_a_prompt_may_end_with_a_tools_result():
@@ -130,7 +140,7 @@ def test_a_call_and_its_result_in_parts_are_kept():
 def test_a_reply_that_is_other_json_is_that_text(write, reply):
     file = write("a.jsonl", {"query": "q", "response": reply, "before": reply, "after": reply})
     assert pairs(file) == [["q", reply]]
-    assert files.read_rows(file)[0].text("response") == reply
+    assert files.read_responses(file)[0].text("response") == reply
     assert read_sides(file)["after"].conversations == [said("q", reply)]
 
 
@@ -201,7 +211,7 @@ def test_a_decimal_comma_is_read_where_it_can_be_nothing_else(write):
             scores("a.csv", *lines)
 
 
-@pytest.mark.parametrize("read", [read_prompts, files.read_rows, read_sides])
+@pytest.mark.parametrize("read", [read_prompts, files.read_responses, read_sides])
 def test_an_endless_line_is_refused_at_the_limit(write, monkeypatch, read):
     class Endless(io.RawIOBase):
         given = 0

@@ -16,10 +16,10 @@ from filelock import FileLock, Timeout
 
 from dialogym.corpus.conversation import split_of
 from dialogym.corpus.corpus import FORMAT_VERSION, Corpus
-from dialogym.corpus.formats.source import Source
 from dialogym.corpus.neighbours import Neighbours, find_neighbours
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import BUILT_IN, find_inputs, read_conversations
+from dialogym.corpus.sources import Source
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.files import SCRATCH, damaged_file, new_folder, read_json, read_text, write_json
@@ -71,9 +71,7 @@ def cached_corpus(
     def shape() -> dict[str, object]:
         digest = cache(_packed_digest)  # a zip has many sources
         return settings.model_dump(include=set(CorpusSettings.model_fields)) | {
-            "data": [
-                [[*_describe(source), digest(source.file)] for source in item.sources] for item in find_inputs(settings)
-            ],
+            "data": [[[*_describe(source), digest(source.file)] for source in item] for item in find_inputs(settings)],
             "built_in": (not settings.data or BUILT_IN in settings.data) and version(BUILT_IN),
             "stop_words": settings.stop_words and read_text(settings.stop_words),
             "vocabulary": vocabulary and vocabulary.words,

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,10 +18,7 @@ SPLIT_NAMES = {
 DELETED = frozenset(("[deleted]", "[removed]"))
 """What a forum shows in place of a message that is gone."""
 _GONE = "turns that were deleted or removed"
-_MERGED = "messages that continue their speaker's turn"
-_ASIDES = "system messages, tool calls and tool output"
-_BAD = "replies marked as bad or rejected"
-_SELF = "replies to the speaker's own message"
+BAD = "replies marked as bad or rejected"
 
 
 class Conversation(NamedTuple):
@@ -92,95 +90,74 @@ class Utterance:
     tools: dict[str, Any] | None = None
     """Its `tool_calls` or its `tool_call_id`, which a chat template needs."""
 
-
-@dataclass(slots=True, eq=False)
-class _Turn:
-    """What a speaker says before another answers."""
-
-    messages: list[Utterance]
-    parent: "_Turn | None"
-    is_answered: bool = False
-
-    @property
-    def last(self) -> Utterance:
-        return self.messages[-1]
-
-    @property
-    def text(self) -> str:
-        return " ".join(message.text for message in self.messages if message.text)
+    def earlier(self) -> Iterator["Utterance"]:
+        """The messages that lead to it, the newest first."""
+        message = self
+        while message.parent:
+            yield (message := message.parent)
 
 
 def conversations_of(thread: Sequence[Utterance], left_out: Counter[str], merged: Counter[str]) -> list[Conversation]:
     """One for each message that answers no other. The counters get what makes no pair or no turn, by its reason."""
-    _find_assistant_called_system(thread)
+    roles = [message.role for message in thread]
+    if "assistant" not in roles and any(m.role == "system" and m.parent and m.parent.role == "user" for m in thread):
+        for message in thread[roles.index("user") :]:  # task dialogues, such as MultiWOZ, have a "system" that answers
+            message.role = "assistant" if message.role == "system" else message.role
     replies: dict[Utterance | None, list[Utterance]] = defaultdict(list)
     for message in thread:
         replies[message.parent].append(message)
         if message.text in DELETED:  # before it can become part of a longer turn
             left_out[_GONE] += 1
             message.text = ""
-    return [_conversation(list(_turns(root, replies, left_out, merged)), left_out) for root in replies[None]]
-
-
-def _find_assistant_called_system(thread: Sequence[Utterance]) -> None:
-    """Task dialogues, such as MultiWOZ, have a user and a "system" that answers."""
-    roles = [message.role for message in thread]
-    if "assistant" not in roles and any(m.role == "system" and m.parent and m.parent.role == "user" for m in thread):
-        for message in thread[roles.index("user") :]:
-            message.role = "assistant" if message.role == "system" else message.role
+    return [_conversation(_turns(root, replies, left_out, merged), left_out) for root in replies[None]]
 
 
 def _turns(
     root: Utterance, replies: Mapping[Utterance | None, list[Utterance]], left_out: Counter[str], merged: Counter[str]
-) -> Iterator[_Turn]:
-    """Depth first. A turn may grow after it is given."""
-    waiting: list[tuple[Utterance, _Turn | None, bool]] = [(root, None, True)]
+) -> list[Utterance]:
+    """What each speaker says before another answers, as one message whose parent is a turn too. Depth first."""
+    parts: dict[Utterance, list[Utterance]] = {}
+    waiting: list[tuple[Utterance, Utterance | None, bool]] = [(root, None, True)]
     while waiting:
         message, turn, is_only_reply = waiting.pop()
         answers = replies.get(message, [])
-        if _is_aside(message, answers):
-            left_out[_ASIDES] += 1
-        elif turn and is_only_reply and _continues(message, turn.last):
-            merged[_MERGED] += 1
-            turn.messages.append(message)
+        # What an assistant says on its way to a tool, such as "Let me check.", is not its answer.
+        is_call = any(answer.role == "aside" or (message.tools and answer.role != "user") for answer in answers)
+        if message.role in ("aside", "system") or (message.role == "assistant" and is_call):
+            left_out["system messages, tool calls and tool output"] += 1
+        elif turn and is_only_reply and _continues(message, parts[turn][-1]):
+            merged["messages that continue their speaker's turn"] += 1
+            parts[turn].append(message)
         else:
-            if turn:
-                turn.is_answered = True
-            turn, is_only_reply = _Turn([message], turn), True
-            yield turn
+            message.parent, turn, is_only_reply, parts[message] = turn, message, True, [message]
         is_only_reply &= len(answers) == 1 or sum(answer.is_good for answer in answers) == 1
         waiting += [(answer, turn, is_only_reply) for answer in reversed(answers)]
-
-
-def _is_aside(message: Utterance, answers: Sequence[Utterance]) -> bool:
-    """What an assistant says on its way to a tool, such as "Let me check.", is not its answer."""
-    if message.role == "assistant":
-        return any(answer.role == "aside" or (message.tools and answer.role != "user") for answer in answers)
-    return message.role in ("aside", "system")
+    for turn, messages in parts.items():
+        turn.text = " ".join(message.text for message in messages if message.text)
+        turn.role, turn.is_context = messages[-1].role, messages[-1].is_context
+    return list(parts)
 
 
 def _continues(message: Utterance, before: Utterance) -> bool:
     is_next = message.parent is before or message.role == "assistant"
-    return is_next and _has_same_speaker(message, before) and message.is_good == before.is_good
+    return is_next and "" != message.speaker == before.speaker and message.is_good == before.is_good
 
 
-def _has_same_speaker(message: Utterance, other: Utterance) -> bool:
-    return bool(message.speaker) and message.speaker == other.speaker
-
-
-def _conversation(turns: Sequence[_Turn], left_out: Counter[str]) -> Conversation:
+def _conversation(turns: Sequence[Utterance], left_out: Counter[str]) -> Conversation:
     """A tree is laid out branch by branch, each after an empty turn and the turns that lead to it."""
-    roles = {turn.last.role for turn in turns}
-    people = {turn.last.speaker for turn in turns if not turn.last.role}
+    roles, answered = {turn.role for turn in turns}, {turn.parent for turn in turns}
+    people = {turn.speaker for turn in turns if not turn.role}
     # Among several people, one who is called Agent or Bing is one more person.
     is_chat = roles == {"user"} or ("assistant" in roles and ("user" in roles or len(people) < 2))
-    texts: list[str] = []
-    queries: list[int] = []
-    before = None
+    texts, queries, before = list[str](), list[int](), None
     for turn in turns:
         is_response = _is_response(turn, is_chat, left_out)
-        if turn.last.is_good or turn.is_answered:
-            texts += [] if turn.parent is before else ["", *_history(turn)]
+        if turn.is_good or turn in answered:
+            texts += (
+                []
+                if turn.parent is before
+                else ["", *[t.text for t in islice(turn.earlier(), CONTEXT_TURNS + 1)][::-1]]
+            )
             queries += [len(texts) - 1] if is_response else []
             texts.append(turn.text)
             before = turn
@@ -188,24 +165,10 @@ def _conversation(turns: Sequence[_Turn], left_out: Counter[str]) -> Conversatio
     return Conversation(texts, queries=None if is_plain else tuple(queries))
 
 
-def _is_response(turn: _Turn, is_chat: bool, left_out: Counter[str]) -> bool:
-    reply = turn.last
-    if not turn.parent or reply.is_context or (is_chat and reply.role != "assistant"):
+def _is_response(turn: Utterance, is_chat: bool, left_out: Counter[str]) -> bool:
+    if not (query := turn.parent) or turn.is_context or (is_chat and turn.role != "assistant"):
         return False
-    query = turn.parent.last
-    if not reply.is_good:
-        left_out[_BAD] += 1
-    elif _has_same_speaker(reply, query) or (is_chat and query.role == "assistant"):
-        left_out[_SELF] += 1
-    else:
-        return True
-    return False
-
-
-def _history(turn: _Turn) -> list[str]:
-    """Its query, after that query's context."""
-    texts: list[str] = []
-    while turn.parent and len(texts) <= CONTEXT_TURNS:
-        turn = turn.parent
-        texts.append(turn.text)
-    return texts[::-1]
+    is_own = "" != turn.speaker == query.speaker or (is_chat and query.role == "assistant")
+    if is_own or not turn.is_good:
+        left_out["replies to the speaker's own message" if turn.is_good else BAD] += 1
+    return turn.is_good and not is_own

@@ -13,7 +13,8 @@ import numpy as np
 from dialogym.corpus.conversation import Conversation
 from dialogym.corpus.corpus import NOTHING, SPLITS, UNSPLIT, Corpus, RaggedWriter, assign_splits, split_key, text_key
 from dialogym.corpus.overlap import are_near_copies
-from dialogym.corpus.readers import BUILT_IN, built_in_conversations, find_inputs, notes_of
+from dialogym.corpus.readers import BUILT_IN, built_in_conversations, conversations_in, find_inputs, notes_of
+from dialogym.corpus.sources import name_of
 from dialogym.corpus.text import count_words, split_cased, tokenize
 from dialogym.corpus.vocabulary import Vocabulary
 from dialogym.errors import DialogymError
@@ -281,10 +282,10 @@ def survey(settings: CorpusSettings, progress: Progress) -> dict[str, Any]:
     def everything() -> Iterator[Conversation]:
         yield from counted(BUILT_IN, built_in_conversations(settings))
         for item in inputs:
-            yield from counted(str(item), item.conversations(settings))
-            files[-1]["read_as"] = item.sources[0].facts
-            left_out.update(item.sources[0].passed_over)
-            merged.update(item.sources[0].merged)
+            yield from counted(name_of(item), conversations_in(item, settings))
+            files[-1]["read_as"] = item[0].facts
+            left_out.update(item[0].passed_over)
+            merged.update(item[0].merged)
 
     corpus = SplitCorpus(everything(), settings, progress, None)
     counts, lengths = corpus.counts, f"{settings.min_length} to {settings.max_length} tokens"

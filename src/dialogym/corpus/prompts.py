@@ -8,15 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue, turns_of
-from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, TURN_LISTS, field_name
-from dialogym.corpus.formats.messages import is_empty, is_message, messages_in, row_of
-from dialogym.corpus.formats.rows import Row
-from dialogym.corpus.readers import read_rows
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
+from dialogym.corpus.messages import field_name, is_empty, is_message, row_of, spelled_reply
+from dialogym.corpus.records import read_rows
+from dialogym.corpus.rows import PROMPT_COLUMNS, Row
 from dialogym.errors import DialogymError
 
 MOST_HELD_OUT = 1000
-_PROMPTS = ("prompt", *CHATS, *PROMPTS[1:], "text", "context", "prompts")
 _MEANT = ("reference", "partner_system")
 _TEMPLATE = re.compile(
     r"(<\|(im_start|start_header_id|start|start_of_role|header_start)\|>|<start_of_turn>)\s*(system|user)"
@@ -30,7 +28,7 @@ def read_prompts(source: str | os.PathLike[str] | Iterable[Any], system_prompt: 
     Each ends with the user's message or a tool's. Its `extras` have the row's other columns, and as `reference` any
     last message of the assistant. `system_prompt` is given to those that have none.
     """
-    prompts = [_prompt(value, place, system_prompt) for place, value in read_rows(source, _PROMPTS, True)]
+    prompts = [_prompt(value, place, system_prompt) for place, value in read_rows(source, PROMPT_COLUMNS, True)]
     if not prompts:
         raise DialogymError(f"{source if isinstance(source, str | os.PathLike) else 'The list'} holds no prompt.")
     return prompts
@@ -42,24 +40,25 @@ def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
         row = Row(place, {"prompt": as_dialogue(value if isinstance(value, str) else _as_json(value, place), place)})
     else:
         row = Row(place, _as_json(dict(value), place))
-        own = row.columns(*(name for name in _PROMPTS[:2] if is_empty(row.values.get(name))))
-        _require_prompt(row)
+        own = row.columns(*(name for name in PROMPT_COLUMNS[:2] if is_empty(row.values.get(name))))
+    if not row.has_prompt:
+        advice = 'the text to answer in a column "prompt", or the turns of both sides in a column "messages"'
+        advice = "the messages of one prompt in a list of their own" if is_message(row.record) else advice
+        found = ", ".join(map(repr, row.record)) or "nothing"
+        raise DialogymError(f'{place}: expected "prompt" or "messages", and found {found:.200}. Put {advice}.')
     # These columns have a meaning, however they are spelled.
     extras = {field_name(name) if field_name(name) in _MEANT else name: cell for name, cell in own.items()}
     messages = row.chat()
-    if not messages or not (messages[-1]["role"] == "tool" or _is_question(messages[-1])):
-        raise DialogymError(
-            f"{place}: the prompt is empty, or does not end with a text of the user. Mend or remove it."
-        )
+    if not any(last["role"] == "tool" or (last["role"] == "user" and last["content"]) for last in messages[-1:]):
+        raise DialogymError(f"{place}: the prompt is empty, or does not end with a text of the user.")
     if marker := _TEMPLATE.search("\n".join(message["content"] for message in messages)):
         raise DialogymError(
             f"{place}: the prompt has {marker[0]!r} from a chat template, and the model's own template would be put "
             'around that. Give the bare text as "prompt", or a list of "messages".'
         )
-    reference = extras.pop("reference", None)
-    if not is_empty(reference):
-        is_reply = (reply := messages_in(reference)) and is_message(reply[-1])
-        extras["reference"] = as_dialogue(reply, place)[-1]["content"] if is_reply else reference
+    if not is_empty(reference := extras.pop("reference", None)):
+        reply = spelled_reply([reference] if isinstance(reference, dict) else reference)
+        extras["reference"] = as_dialogue(reply, place)[-1]["content"] if reply else reference
     elif row.ending and row.ending[-1].text:
         extras["reference"] = row.ending[-1].text
     own_system = row_of(extras).get("system")
@@ -69,29 +68,10 @@ def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
     return Dialogue(messages, _as_json(extras, place))
 
 
-def _is_question(message: Message) -> bool:
-    return message["role"] == "user" and bool(message["content"])
-
-
-def _require_prompt(row: Row) -> None:
-    """A list under another name, such as `turns`, may hold the user's texts alone, unless it names the roles."""
-    if row.field in _PROMPTS or (row.field in (*TURN_LISTS, *CHOSEN) and all(m.speaker for m in row.messages)):
-        return
-    advice = 'Put the text to answer in a column "prompt", or the turns of both sides in a column "messages".'
-    if is_message(row.record):
-        advice = "Put the messages of one prompt in a list of their own."
-    found = ", ".join(map(repr, row.record)) or "nothing"
-    raise DialogymError(f'{row.place}: expected "prompt" or "messages", and found {found:.200}. {advice}')
-
-
 def _as_json(value: Any, place: str) -> Any:
     """Arrays become lists, NaN becomes None, and dates and the like become text."""
-
-    def plain(item: Any) -> Any:
-        return item.tolist() if hasattr(item, "tolist") else str(item)
-
     try:
-        text = json.dumps(value, default=plain, ensure_ascii=False)
+        text = json.dumps(value, default=lambda item: getattr(item, "tolist", item.__str__)(), ensure_ascii=False)
         return json.loads(text.encode(), parse_constant=lambda _: None)
     except (TypeError, ValueError, RecursionError) as error:
         raise DialogymError(f"{place}: a value cannot be stored as JSON ({error}).") from None

@@ -1,321 +1,479 @@
-"""Finding a user's files, telling their formats, and streaming their rows or their conversations."""
+"""From a user's files to conversations, and the built-in corpus."""
 
 import gc
-import json
-import os
 import re
-import zipfile
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice
+from contextlib import suppress
+from datetime import datetime
+from itertools import groupby, islice, pairwise, takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
 import chitchat_dataset
 
-from dialogym.corpus.conversation import Conversation, split_of
-from dialogym.corpus.formats import structured, tables, texts
-from dialogym.corpus.formats.fields import CONVERT, SCORES, Layout
-from dialogym.corpus.formats.records import Record, conversations
-from dialogym.corpus.formats.source import Source, StandardInput
+from dialogym.corpus import messages as known
+from dialogym.corpus import records
+from dialogym.corpus.conversation import BAD, Conversation, Utterance, conversations_of, split_named, split_of
+from dialogym.corpus.messages import NAMES, SPEAKERS, TURN_NUMBERS, field_name, first_of, row_of, text_of, tree_in
+from dialogym.corpus.records import SEPARATORS, Header, Record
+from dialogym.corpus.records import read_rows as read_rows
+from dialogym.corpus.rows import NO_COLUMN, Flags, Layout, Row, layout_of
+from dialogym.corpus.sources import CONVERT, ENDINGS, Input, Source, inputs_at, name_of
 from dialogym.errors import DialogymError
 from dialogym.progress import SILENT, Progress
 from dialogym.settings import CorpusSettings
 
 BUILT_IN = "chitchat-dataset"
 """The name by which `--data` adds the built-in corpus to others."""
-
-_ENDINGS = {
-    ".tsv": "tsv", ".txt": "tsv", ".csv": "csv", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl",
-    ".parquet": "parquet", ".arrow": "arrow", ".zip": "zip",
-}  # fmt: skip
-_CONVERSIONS = {
-    **dict.fromkeys((".xlsx", ".xls", ".xlsm", ".ods", ".numbers"), "Save the sheet as CSV, in UTF-8."),
-    **dict.fromkeys((".yaml", ".yml", ".toml", ".xml", ".pkl", ".pickle"), "Convert it to JSON or JSON Lines."),
-    **dict.fromkeys((".html", ".htm", ".docx", ".doc", ".pdf", ".db", ".sqlite", ".mbox"), CONVERT),
-    **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it."),
-}
-# Files that describe the corpus where the first lies beside them: those of ConvoKit, and of `datasets`.
-_COMPANIONS = {
-    "utterances.jsonl": re.compile(r"(speakers|users|conversations|corpus|index)\.json|info\..*"),
-    "state.json": re.compile(r"cache-.*\.arrow"),
-    "dataset_info.json": re.compile(r"state\.json"),
-}
-# Words in the names of two files that are read together: the first's, and the second's.
-_COUPLES = [
-    couple.split("/")
-    for couple in "lines/conversations src/tgt src/trg source/target sources/targets query/response queries/responses "
-    "post/response posts/responses question/answer questions/answers input/output enc/dec from/to".split()
-]
-# Files that lie beside a corpus and are no part of it, DailyDialog's labels and Cornell's metadata among them.
-_NOT_CORPUS = re.compile(
-    r"\.|(readme|source|licen[cs]e)(\.|$)|dialogues_(act|emotion|topic)|.*_metadata\.|raw_script_urls|dataset_(info|dict)",
-    re.IGNORECASE,
+_SAMPLE_ROWS = 200  # how many rows tell whether a column has names
+_FIRST_ITEMS = 20  # a messenger's export may start with notices that have no speaker
+_QUADRUPLE = ("query", "response", "retrieved_query", "retrieved_response")
+_BY_NUMBER = "Without a header, give the columns' numbers: --query-column 1 --response-column 2."
+_NO_SUCH_COLUMN = (
+    "A file that has a message in each row and no column of {0}s is read {1}. If it has such a column, name it by "
+    "--{0}-column."
 )
-_NUMBERS = (*SCORES, "reward_before", "reward_after")
-_JSON_START = re.compile(r'\s*(\[\s*)?(\{\s*("[^"]*"\s*:|$)|(?<=\[)\s*$)')
-
-
-@dataclass(frozen=True)
-class Input:
-    """One file, or two that are read together."""
-
-    sources: tuple[Source, ...]
-
-    def __str__(self) -> str:
-        return " and ".join(map(str, self.sources))
-
-    def conversations(self, settings: CorpusSettings) -> Iterator[Conversation]:
-        first, found = self.sources[0], False
-        split = split_of(first.name) or split_of(first.file)
-        for conversation in (whole.without_deleted(first.passed_over) for whole in self._read(settings)):
-            found = found or bool(conversation.pair_starts("consecutive"))
-            yield conversation if conversation.split or not split else conversation._replace(split=split)
-        if not found:
-            counts = ", ".join(f"{n:,} {kind}" for kind, n in (first.passed_over + first.merged).items())
-            raise DialogymError(f"{self} is empty: it holds no query with a response{counts and ', only '}{counts}.")
-
-    def _read(self, settings: CorpusSettings) -> Iterator[Conversation]:
-        first = self.sources[0]
-        kind = first.facts["format"] = self._format() if settings.format == "auto" else settings.format
-        if (kind in ("cornell", "parallel")) != (len(self.sources) == 2):
-            need = "movie_lines.txt and movie_conversations.txt in one folder" if kind == "cornell" else "two files"
-            raise DialogymError(f"{self}: the format {kind} takes {need if len(self.sources) == 1 else 'one file'}.")
-        match kind:
-            case "json":
-                return structured.read_json(first, settings)
-            case "jsonl":
-                return conversations(first, structured.json_lines_records(first), settings)
-            case "parquet" | "arrow":
-                return conversations(first, structured.arrow_records(first, kind), settings)
-            case "dailydialog":
-                return texts.read_dailydialog(first)
-            case "parlai":
-                return texts.read_parlai(first)
-            case "cornell":
-                return texts.read_cornell(*self.sources)
-            case "parallel":
-                return texts.read_parallel(*self.sources)
-        return tables.read_table(first, settings, kind)
-
-    def _format(self) -> str:
-        first = self.sources[0]
-        kind = _format_by_name(first)
-        if len(self.sources) == 1 and kind is None:
-            raise DialogymError(
-                f"Cannot tell the format of {first}. The known endings are {', '.join(_ENDINGS)}; or give --format."
-            )
-        lines = first.first_lines() if kind in ("tsv", None) else []
-        if lines and texts.CORNELL_SEPARATOR in lines[0]:
-            return "cornell"
-        if len(self.sources) == 2:
-            return "parallel"
-        if lines and texts.END_OF_TURN in lines[0]:
-            return "dailydialog"
-        return "parlai" if lines and texts.is_parlai(lines) else str(kind)
-
-
-def _format_by_name(source: Source) -> str | None:
-    """None for an ending that says nothing. One of a format that is not read gets an error that says what to do."""
-    ending = source.name.suffix.lower()
-    if ending in _CONVERSIONS:
-        raise DialogymError(f"Cannot tell the format of {source}: {ending} files are not read. {_CONVERSIONS[ending]}")
-    if ending == ".jsonl" and [line.strip() for line in source.first_lines(1)] == ["["]:
-        return "json"
-    return "jsonl" if ending == ".json" and _is_json_lines(source) else _ENDINGS.get(ending)
-
-
-def _is_json_lines(source: Source) -> bool:
-    """Many a file of JSON Lines is named `.json`: its first line is a whole value, and more follows."""
-    try:
-        lines = source.first_lines()
-        return len(lines) > 1 and isinstance(json.loads(lines[0]), list | dict)
-    except (ValueError, RecursionError):
-        return False
-
-
-def find_inputs(settings: CorpusSettings, passed_over: dict[str, str] | None = None) -> list[Input]:
-    """What `--data` names, with each folder and zip replaced by the corpus files in it.
-
-    `passed_over` gets the other files there, each with the reason.
-    """
-    inputs: list[Input] = []
-    passed_over = {} if passed_over is None else passed_over
-    for path in (Path(name).expanduser() for name in settings.data if name != BUILT_IN):
-        if not path.exists():
-            raise DialogymError(f"There is no corpus at {path}. Check the path given to --data.")
-        files = [path] if path.is_file() else sorted(filter(Path.is_file, path.rglob("*")))
-        sources = [Source(file, "", settings.encoding) for file in files if not _is_hidden(file.relative_to(path))]
-        found = _once(list(_inputs_among(sources, settings, path.is_file(), passed_over)), passed_over)
-        if not found:
-            raise DialogymError(f"{path} holds no corpus file ({', '.join(_ENDINGS)}). {CONVERT}")
-        inputs += found
-    inputs = list(dict.fromkeys(inputs))
-    alone = [item.sources[0] for item in inputs if len(item.sources) == 1]
-    if settings.format == "parallel" and alone and len(alone) % 2 == 0:
-        couples = map(Input, zip(alone[::2], alone[1::2], strict=True))
-        return [item for item in inputs if len(item.sources) == 2] + list(couples)
-    return inputs
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in path.parts)
-
-
-def _inputs_among(
-    sources: list[Source], settings: CorpusSettings, is_named: bool, passed_over: dict[str, str]
-) -> Iterator[Input]:
-    members = [source.member for source in sources]
-    paths = {source.name for source in sources}
-    for source in sources:
-        name = source.name.name
-        is_companion = any(
-            pattern.fullmatch(name) and source.name.with_name(main) in paths for main, pattern in _COMPANIONS.items()
-        )
-        is_corpus = source.name.suffix.lower() in _ENDINGS and not _NOT_CORPUS.match(name) and not is_companion
-        if (is_named or is_corpus) and source.name.suffix.lower() == ".zip":
-            yield from _inputs_among(_unzipped(source), settings, False, passed_over)
-        elif settings.format in ("auto", "cornell", "parallel") and (couple := _couple(source, members, settings)):
-            yield Input(couple)
-        elif is_named or is_corpus:
-            yield Input((source,))
-        else:
-            passed_over[str(source)] = "by its name, no corpus file"
-
-
-def _unzipped(source: Source) -> list[Source]:
-    if source.member.count(".zip/"):
-        raise DialogymError(f"{source} is past the limit of one zip within another. Unpack it.")
-    with source.binary() as stream:
-        try:
-            names = sorted(zipfile.ZipFile(stream).namelist())
-        except zipfile.BadZipFile as error:
-            raise DialogymError(f"{source} is not a readable zip file: {error}.") from error
-    files = (name for name in names if not name.endswith("/") and not _is_hidden(Path(name)))
-    return [
-        Source(source.file, f"{source.member}/{name}" if source.member else name, source.encoding) for name in files
-    ]
-
-
-def _once(inputs: list[Input], passed_over: dict[str, str]) -> list[Input]:
-    """Without a zip's unpacked copy, or the file in which DailyDialog has all its splits again."""
-    names = Counter(item.sources[0].name.name for item in dict.fromkeys(inputs))
-    kept: dict[object, Input] = {}
-    for item in dict.fromkeys(inputs):
-        name = item.sources[0].name
-        key = (name.name, split_of(name), *map(Source.digest, item.sources)) if names[name.name] > 1 else item
-        if name.name == "dialogues_text.txt" and "dialogues_train.txt" in names:
-            passed_over[str(item)] = "its splits lie beside it"
-        elif kept.setdefault(key, item) is not item:
-            passed_over[str(item)] = f"a copy of {kept[key]}"
-    return list(kept.values())
-
-
-def _couple(source: Source, members: Sequence[str], settings: CorpusSettings) -> tuple[Source, Source] | None:
-    """Where a text file beside it has the same name but for one word, such as `tgt` for `src`."""
-    path = Path(source.member) if source.member else source.file
-    if (_ENDINGS.get(source.name.suffix.lower()) and source.name.suffix.lower() != ".txt") or path.name[0] == ".":
-        return None
-    for couple in _COUPLES:
-        for own, other in (couple, couple[::-1]):
-            beside = path.with_name(re.sub(f"(?<![a-z]){own}(?![a-z])", other, path.name, count=1))
-            if beside != path and (beside.as_posix() in members if source.member else beside.is_file()):
-                place = (source.file, beside.as_posix()) if source.member else (beside, "")
-                partner = Source(*place, source.encoding)
-                if settings.format == "auto" and any(map(_has_tabs, (source, partner))):
-                    return None
-                return (source, partner) if own == couple[0] else (partner, source)
-    return None
-
-
-def _has_tabs(source: Source) -> bool:
-    return all("\t" in line.strip() for line in source.first_lines() or [""])
-
-
-def built_in_conversations(settings: CorpusSettings) -> Iterator[Conversation]:
-    """None, if `--data` is given and does not name it."""
-    if not settings.data or BUILT_IN in settings.data:
-        yield from map(Conversation, _built_in())
-
-
-def _built_in() -> list[list[str]]:
-    """Its file has many small objects, which the garbage collector would search again and again as they are made."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        return [[turn.strip() for turn in turns] for turns in chitchat_dataset.ConversationDataset()]
-    finally:
-        if was_on:
-            gc.enable()
+_ZEROS = {
+    False: "Some rows have the label 0, and are kept, since a number may be a class. If 0 marks a bad reply, "
+    "give --label-column label.",
+    True: "Replies with the label 0 are left out as bad. If 0 means something else, give --label-column none.",
+}
+_NAME_OF_A_GROUP = re.compile(
+    r"(id|_no|_number)$|^(call|case)$|scene|episode|session|thread|channel|chat|conv|dialog|room|meeting|ticket|interview"
+)
+_OF_A_MESSAGE = {*SPEAKERS, *NAMES, *known.MESSAGE_IDS, *known.PARENT_IDS, *known.TIMES}
+_END_OF_TURN, _CORNELL_SEPARATOR = "__eou__", "+++$+++"
+_NUMBERED = re.compile(r"\s*(\d{1,9}) (.*)", re.DOTALL)
+# Cornell's makers publish it in Windows-1252.
+_CORNELL_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") for byte in range(128, 256)}
 
 
 def read_conversations(settings: CorpusSettings, progress: Progress = SILENT) -> Iterator[Conversation]:
     """`progress` gets the readers' notes, once all is read."""
     yield from built_in_conversations(settings)
-    inputs = find_inputs(settings)
-    for item in inputs:
-        yield from item.conversations(settings)
+    for item in (inputs := find_inputs(settings)):
+        yield from conversations_in(item, settings)
     for note in notes_of(inputs):
         progress.note(note)
 
 
 def notes_of(inputs: Sequence[Input]) -> list[str]:
     """Each once, however many files it holds for."""
-    return sorted({note for item in inputs for note in item.sources[0].notes})
+    return sorted({note for item in inputs for note in item[0].notes})
 
 
-def read_rows(
-    source: str | os.PathLike[str] | Iterable[Any], columns: Sequence[str], as_texts: bool = False
-) -> Iterator[Record]:
-    """Each row after its place, from a file, a folder, a list, or `-` for standard input.
-
-    A table's header is the line that has one of `columns`. A file whose name says nothing is JSON Lines, and a score
-    loses its decimal comma. With `as_texts`, such a file has a text on each line, and cells stay as they are written.
-    """
-    if not isinstance(source, str | os.PathLike):
-        yield from ((f"The list, {place}", row) for place, row in structured.rows_in_memory(source, columns))
+def built_in_conversations(settings: CorpusSettings) -> Iterator[Conversation]:
+    """None, if `--data` is given and does not name it."""
+    if settings.data and BUILT_IN not in settings.data:
         return
-    path = Path(source).expanduser()
-    if source != "-" and not os.path.exists(path):
-        raise DialogymError(f"There is no file {source!s:.200}. Give a file's path, or from Python a list.")
-    files = [StandardInput(path) if source == "-" else Source(path)]  # it may be a pipe
-    if path.is_dir() or path.suffix.lower() == ".zip":  # with a format, no two files pair up
-        files = [item.sources[0] for item in find_inputs(CorpusSettings(data=[str(path)], format="jsonl"))]
-    for file in (replace(file, has_flags=False) for file in files):
-        yield from ((f"{file}, {place}", row) for place, row in _rows_of_file(file, columns, as_texts))
+    was_on = gc.isenabled()
+    gc.disable()  # the file has many small objects, which it would search again and again as they are made
+    try:
+        chats = [[turn.strip() for turn in turns] for turns in chitchat_dataset.ConversationDataset()]
+    finally:
+        if was_on:
+            gc.enable()
+    yield from map(Conversation, chats)
 
 
-def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Iterator[Record]:
-    def lay_out(names: list[str]) -> Layout | None:
-        return Layout("turns", found) if (found := tuple(name for name in columns if name in names)) else None
-
-    kind = None if file.name.suffix.lower() == ".txt" else _format_by_name(file)
-    if kind == "json":
-        return structured.rows_in_memory(structured.json_value(file), columns, file)
-    if kind in ("parquet", "arrow"):
-        return structured.arrow_records(file, kind)
-    if kind is None:
-        return _rows_by_line(file, columns, as_texts)
-    if kind == "jsonl" or not (first := file.first_lines(1)):
-        return structured.json_lines_records(file)
-    advice = f'Start the file with a header that has "{columns[0]}"'
-    advice += ", or save one text on each line of a .txt file." if as_texts else "."
-    if not (header := tables.find_header(file, lay_out, kind, "", f"If not: {advice}")):
-        raise DialogymError(f"{file}, line 1: expected a header, and found {first[0].strip()!r:.100}. {advice}")
-    return tables.table_records(file, header, kind, () if as_texts else _NUMBERS)
+def find_inputs(settings: CorpusSettings, passed_over: dict[str, str] | None = None) -> list[Input]:
+    """What `--data` names, with each folder and zip replaced by the corpus files in it."""
+    found: dict[Input, None] = {}
+    for path in (Path(name).expanduser() for name in settings.data if name != BUILT_IN):
+        if not path.exists():
+            raise DialogymError(f"There is no corpus at {path}. Check the path given to --data.")
+        skipped = {} if passed_over is None else passed_over
+        found |= dict.fromkeys(inputs_at(path, settings.encoding, settings.format, skipped))
+    alone = [item[0] for item in found if len(item) == 1]
+    if settings.format == "parallel" and len(alone) % 2 == 0:
+        return [*(item for item in found if len(item) == 2), *zip(alone[::2], alone[1::2], strict=True)]
+    return list(found)
 
 
-def _rows_by_line(file: Source, columns: Sequence[str], as_texts: bool) -> Iterator[Record]:
-    """The file is opened once, since it may be a pipe."""
-    rest = (item for item in file.lines() if item[1].strip())
-    first = list(islice(rest, 10))
-    is_json = bool(first and _JSON_START.match(first[0][1].strip()))
-    if is_json and as_texts:
-        raise DialogymError(f"{file} holds JSON or JSON Lines, not a text on each line. End its name in .json.")
-    if not is_json and tables.looks_like_table([line for _, line in first], columns):
+def conversations_in(item: Input, settings: CorpusSettings) -> Iterator[Conversation]:
+    first, found = item[0], False
+    split = split_of(first.name) or split_of(first.file)
+    for conversation in (whole.without_deleted(first.passed_over) for whole in _read(item, settings)):
+        found = found or bool(conversation.pair_starts("consecutive"))
+        yield conversation if conversation.split or not split else conversation._replace(split=split)
+    if not found:
+        counts = ", ".join(f"{n:,} {kind}" for kind, n in (first.passed_over + first.merged).items())
+        raise DialogymError(f"{name_of(item)} is empty: it holds no pair{counts and ', only '}{counts}.")
+
+
+def _read(item: Input, settings: CorpusSettings) -> Iterator[Conversation]:
+    first, flags = item[0], Flags.of(settings)
+    kind = first.facts["format"] = _format(item) if settings.format == "auto" else settings.format
+    if (kind in ("cornell", "parallel")) != (len(item) == 2):
+        need = "movie_lines.txt and movie_conversations.txt in one folder" if kind == "cornell" else "two files"
+        raise DialogymError(f"{name_of(item)}: the format {kind} takes {need if len(item) == 1 else 'one file'}.")
+    match kind:
+        case "json":
+            return _read_json(first, flags)
+        case "jsonl":
+            return _conversations(first, records.json_lines_records(first), flags)
+        case "parquet" | "arrow":
+            return _conversations(first, records.arrow_records(first, kind), flags)
+        case "dailydialog" | "parlai":
+            return _read_parlai(first) if kind == "parlai" else _read_dailydialog(first)
+        case "cornell" | "parallel":
+            return _read_cornell(*item) if kind == "cornell" else _read_parallel(*item)
+    return _read_table(first, settings, kind)
+
+
+def _format(item: Input) -> str:
+    if (kind := records.format_of(item[0])) is None and len(item) == 1:
         raise DialogymError(
-            f'{file} seems to be a CSV or TSV table. Save it as .csv or .tsv, with a header that has "{columns[0]}".'
+            f"Cannot tell the format of {item[0]}. The known endings are {', '.join(ENDINGS)}; or give --format."
         )
-    lines = chain(first, rest)
-    return ((f"line {n}", line) for n, line in lines) if as_texts else structured.json_lines_records(file, lines)
+    lines = (item[0].first_lines() if kind in ("tsv", None) else []) or [""]
+    if _CORNELL_SEPARATOR in lines[0] or len(item) == 2:
+        return "cornell" if _CORNELL_SEPARATOR in lines[0] else "parallel"
+    numbers = [int(found[1]) if (found := _NUMBERED.match(line)) else -1 for line in lines]
+    counts_up = numbers[0] == 1 and all(after in (1, before + 1) for before, after in pairwise(numbers))
+    is_parlai = counts_up or {"text", "labels"} <= _parlai_fields(lines[0]).keys()
+    return "dailydialog" if _END_OF_TURN in lines[0] else "parlai" if is_parlai else str(kind)
+
+
+def _read_table(source: Source, settings: CorpusSettings, kind: str) -> Iterator[Conversation]:
+    """`kind` is `tsv`, `csv` or `quadruples`."""
+    flags, given = Flags.of(settings), settings.delimiter.replace("\\t", "\t")
+
+    def used(names: tuple[str, ...]) -> tuple[str, ...]:
+        layout = layout_of(names, flags)
+        # In a TSV with no header, a turn such as "Dialogue" could pass for one.
+        if layout.turns and not (layout.message or kind == "csv" or flags.turns or {"chosen", "rejected"} <= {*names}):
+            return ()
+        return (*layout.fields, *(name for name in SPEAKERS if layout.message and name in names))
+
+    header: Header | None
+    if len(columns := flags.names()) > 1 and all(column.isdecimal() and len(column) < 5 for column in columns):
+        separator = given or (_separator(source) if kind == "csv" else "\t")
+        header = Header(0, separator, [str(n + 1) for n in range(max(map(int, columns)))])
+    elif not (header := records.find_header(source, used, kind, given, _BY_NUMBER)):
+        if (kind == "csv" or columns) and (first := source.first_lines(1)):
+            raise DialogymError(f"{_unknown_fields(f'{source}, its header', [first[0].strip()], flags)} {_BY_NUMBER}")
+        return _without_header(source, given or "\t", settings.format)
+    source.facts["cells split by"] = SEPARATORS.get(header.separator, header.separator)
+    return _conversations(source, records.table_records(source, header, kind), flags)
+
+
+def _separator(source: Source) -> str:
+    """Of a CSV without a header."""
+    lines = source.first_lines(records.TITLE_LINES)
+    found = [mark for mark in SEPARATORS if all(len(records.cells_of(line, mark)) > 1 for line in lines)]
+    if lines and len(found) > 1:
+        raise DialogymError(f"{source}: each line has {' and '.join(SEPARATORS[m] for m in found)}. Give --delimiter.")
+    return found[0] if found else ","
+
+
+def _without_header(source: Source, separator: str, asked_for: str) -> Iterator[Conversation]:
+    def rows() -> records.Rows:
+        return ((n, [cell.strip() for cell in cells]) for n, cells in records.raw_rows(source.lines(), separator))
+
+    if asked_for == "auto":
+        records.require_only_turns(source, [cells for _, cells in islice(rows(), _SAMPLE_ROWS)])
+    odd = next((number for number, cells in rows() if len(cells) != 4), None)
+    if asked_for == "quadruples" and odd:
+        raise DialogymError(f"{source}, line {odd}: a quadruple has four cells.")
+    if not odd and asked_for != "tsv":
+        source.facts["format"] = "quadruples"
+        found = ((f"line {number}", dict(zip(_QUADRUPLE, cells, strict=True))) for number, cells in rows())
+        yield from _conversations(source, found, Flags())
+        return
+    source.facts["fields"] = "no header, so each cell is a turn"
+    for number, cells in rows():
+        if len(cells) < 2:
+            raise DialogymError(
+                f"{source}, line {number}: expected a query and a response with a tab between them. "
+                f"Is it of another kind, such as a messenger's export? {CONVERT}"
+            )
+        yield Conversation(cells)
+
+
+def _read_json(source: Source, flags: Flags) -> Iterator[Conversation]:
+    """A list of records, an object of them, an object of lists such as one for each split, or else one record."""
+
+    def layout(item: Any) -> Layout:
+        return layout_of(tuple(row_of(item)), flags) if isinstance(item, dict) else Layout()
+
+    def is_bare_message(item: Any) -> bool:
+        """One that names no conversation, so that the list which holds it is one."""
+        if len(columns := layout(item).message) != 1 or tree_in(row := row_of(item)):
+            return False
+        return bool(first_of(SPEAKERS, row)) or not isinstance(row[columns[0]], list)
+
+    def has_messages(items: Any) -> bool:
+        return isinstance(items, list) and any(map(is_bare_message, items[:_FIRST_ITEMS]))
+
+    def has_records(items: Any) -> bool:
+        first = items[0] if isinstance(items, list) and items else None
+        is_record = isinstance(first, dict) and (bool(layout(first).fields) or not first_of(SPEAKERS, row_of(first)))
+        return (is_record or isinstance(first, list)) and not has_messages(items)
+
+    groups: dict[str, Iterable[Record]] = {}
+    fields = layout(value := records.json_value(source)).fields
+    if isinstance(value, dict):
+        value = records.rows_of_table(value, bool(fields) and fields != (layout(value).turns,))
+    if isinstance(value, list) and (has_records(value) or all(map(is_bare_message, value))):
+        groups = {"": records.numbered(value)}
+    elif isinstance(value, dict) and not (tree_in(row := row_of(value)) or (fields and has_messages(row[fields[0]]))):
+        groups = {key: records.numbered(items, f" of {key!r}") for key, items in value.items() if has_records(items)}
+        if value and not (groups or fields) and all(isinstance(item, list | dict) for item in value.values()):
+            groups = {"": ((f"item {key!r}", item) for key, item in value.items())}
+    for key, items in (groups or {"": records.numbered([value])}).items():
+        for found in _conversations(source, items, flags):
+            yield found._replace(split=found.split or split_named(key), is_log=found.is_log or not groups)
+
+
+def _conversations(source: Source, items: Iterable[Record], flags: Flags) -> Iterator[Conversation]:
+    quadruples: dict[tuple[str, str, str | None], list[tuple[str, str]]] = {}
+    for rows in _oldest_first(_grouped(source, _rows(source, items, flags), flags)):
+        row, is_log = rows[0], False
+        cells, layout = row.values, row.layout
+        split = split_named(str(cells[name])) if (name := first_of(known.SPLITS, cells)) else None
+        if layout.message:
+            if is_log := len(layout.message) == 1 and not known.link_columns([row.values for row in rows]):
+                _require_one_conversation(source, rows, flags)
+            thread = _thread_of_messages(rows, bool(flags.conversation))
+        elif not layout.fields:
+            thread = known.thread_of_tree(tree_in(cells) or cells, row.place)
+        elif not layout.turns and "retrieved_query" in cells and "retrieved_response" in cells:
+            query, response, *found = (text_of(cells[name], row.place) for name in (*layout.fields, *_QUADRUPLE[2:]))
+            quadruples.setdefault((query, response, split), []).append((found[0], found[1]))
+            continue
+        elif not flags.label and (texts := _bare_texts(row)):
+            yield Conversation(texts, split, queries=None if layout.turns else (0,))
+            continue
+        else:
+            thread = _thread_of_record(source, row, flags)
+        for conversation in conversations_of(thread, source.passed_over, source.merged) or [Conversation([])]:
+            yield conversation._replace(split=split, is_log=is_log)
+    for (query, response, split), pairs in quadruples.items():
+        yield Conversation([query, response], split, tuple(pairs))
+
+
+def _rows(source: Source, items: Iterable[Record], flags: Flags) -> Iterator[Row]:
+    """One that nests a whole tree has no layout."""
+    name = str(source)
+    for place, value in items:
+        row = Row(f"{name}, {place}", value if isinstance(value, dict) else {"messages": value}, flags)
+        if not isinstance(value, dict):
+            row.layout = Layout(turns="messages")
+        elif row.layout.fields != row.layout[:2] and tree_in(row.values):
+            row.layout = Layout()
+        elif not row.layout.fields or not (flags.label in ("", NO_COLUMN) or field_name(flags.label) in row.values):
+            raise DialogymError(_unknown_fields(row.place, value, flags))
+        if isinstance(value, dict) and "fields" not in source.facts:
+            source.facts["fields"] = " and ".join(row.layout.fields) or "replies"
+        yield row
+
+
+def _unknown_fields(place: str, names: Iterable[str], flags: Flags) -> str:
+    wanted = " and ".join(f'"{name}"' for name in flags.names())
+    wanted = wanted or '"query" and "response", a list of turns, or "speaker" and "text"'
+    return (
+        f"{place}: expected {wanted}, and found {', '.join(map(repr, names)) or 'nothing':.200}. "
+        "Name the right ones by --query-column and --response-column, or by --turns-column. Where each row is one "
+        "message, --turns-column names its text, beside --speaker-column and --conversation-column."
+    )
+
+
+def _grouped(source: Source, rows: Iterable[Row], flags: Flags) -> Iterator[list[Row]]:
+    """Each row alone or, where a row is one message, those of each conversation."""
+
+    def conversation(row: Row) -> tuple[str, ...] | None:
+        columns = row.layout.message
+        return tuple(text_of(row.values[name], row.place) for name in columns[:-1]) if columns else None
+
+    linked: dict[tuple[str, ...], list[Row]] = {}  # a reply may stand anywhere in its file
+    ended: set[tuple[str, ...]] = set()
+    for name, group in groupby(rows, conversation):
+        if name is None:
+            yield from ([row] for row in group)
+            continue
+        first, *_ = messages = [_as_message(source, row, flags) for row in group]
+        if not first_of((*SPEAKERS, *NAMES), first.values):
+            source.notes.add(_NO_SUCH_COLUMN.format("speaker", "with each row as a turn"))
+        if name in linked or any(first_of(known.PARENT_IDS, row.values) for row in messages):
+            linked.setdefault(name, []).extend(messages)
+        elif not all(name) or (name in ended and name and "utterance_idx" not in first.values):
+            cause = f"{name[-1]!r} comes back after another conversation" if all(name) else "is empty"
+            raise DialogymError(
+                f"{first.place}: {first.layout.message[-2]} {cause}. Give it in each row, and sort by it. If several "
+                "columns name a conversation, give them all, as in --conversation-column episode,scene."
+            )
+        else:
+            ended.add(name)
+            yield messages
+    yield from linked.values()
+
+
+def _as_message(source: Source, row: Row, flags: Flags) -> Row:
+    """With its text, its speaker and its label under the usual names, whichever columns the flags chose."""
+    text, unused = row.values[row.layout.message[-1]], {*known.TEXTS, *((*SPEAKERS, *NAMES) if flags.speaker else ())}
+    cells = {name: cell for name, cell in row.values.items() if name not in unused and name != "meta"}
+    cells |= {"speaker": row.values[field_name(flags.speaker)]} if flags.speaker else {}
+    cells |= {"label": None, "deleted": _is_labelled_bad(source, row, flags)} if flags.label else {}
+    row.values = cells | {"content": text.replace("_comma_", ",") if isinstance(text, str) else text}
+    return row
+
+
+def _oldest_first(groups: Iterable[list[Row]]) -> Iterator[list[Row]]:
+    """Some messengers export each chat from newest to oldest. One such chat among others is a clock that was set back.
+
+    So conversations wait while more have run backwards than forwards, and are turned round if the file ends so.
+    """
+    waiting: list[tuple[list[Row], list[Any]]] = []
+    balance = 0
+    for group in groups:
+        layout = group[0].layout
+        messages: Any = group if layout.message else group[0].values.get(layout.turns or "")
+        balance += (direction := _direction([row.values for row in group] if layout.message else messages))
+        waiting.append((group, messages if direction < 0 else []))
+        if balance >= 0:
+            yield from (group for group, _ in waiting)
+            waiting.clear()
+    for group, messages in waiting:
+        messages.reverse()
+        yield group
+
+
+def _direction(messages: Any) -> int:
+    """1 if their times rise, and -1 if they only fall. Only numbers and ISO dates count: no other date is clear."""
+    is_timed = isinstance(messages, list) and len(messages) > 1 and isinstance(messages[0], dict)
+    if is_timed and (name := first_of(known.TIMES, row_of(messages[0]))):
+        for parse in (float, datetime.fromisoformat):
+            with suppress(ValueError, TypeError, AttributeError):
+                times: list[Any] = [parse(str(row_of(message).get(name)).strip()) for message in messages]
+                return (times[0] < times[-1]) - (times[0] > times[-1] and times == sorted(times, reverse=True))
+    return 0
+
+
+def _bare_texts(row: Row) -> list[str] | None:
+    """Those of a row that has no more. Most large corpora are such, and a thread would double the time to read them."""
+    cells, names = row.values, row.layout.fields
+    texts = cells[names[0]] if row.layout.turns else [cells[name] for name in names]
+    if len(cells) > len(names) + ("split" in cells) or not {*known.EARLIER, "candidates"}.isdisjoint(names):
+        return None
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        return None
+    is_spelled = not row.layout.turns and any(known.messages_in(known.listed(text)) for text in texts)
+    return None if is_spelled else [text_of(text, row.place) for text in texts]
+
+
+def _thread_of_record(source: Source, row: Row, flags: Flags) -> list[Utterance]:
+    """Of a pair or a list of turns. A label is about the last reply, which may be several messages."""
+    source.passed_over[BAD] += row.has_rejected
+    if (thread := row.thread()) and _is_labelled_bad(source, row, flags):
+        last = next((message for message in reversed(thread) if message.role == "assistant"), thread[-1])
+        own = takewhile(lambda m: not m.is_context and m.role in ("assistant", "aside"), last.earlier())
+        for message in (last, *own):
+            message.is_good = False
+    return thread
+
+
+def _is_labelled_bad(source: Source, row: Row, flags: Flags) -> bool:
+    """False always says so. 0 may be a class, but for the fields of KTO and of response selection."""
+    name = first_of(("label", "kto_tag"), row.values, flags.label)
+    if not name or flags.label == NO_COLUMN or not known.is_no(row.values[name]):
+        return False
+    if flags.label or name != "label" or str(row.values[name]).strip().isalpha():
+        return True
+    is_verdict = row.layout.fields[0] == "context" or row.layout.fields[-1] == "completion"
+    source.notes.add(_ZEROS[is_verdict])
+    return is_verdict
+
+
+def _thread_of_messages(messages: Sequence[Row], is_named: bool) -> list[Utterance]:
+    """In the order of their numbers, if they have some. Where EmpatheticDialogues skips one, there is no pair."""
+    rows, has_id = [(row.place, row.values) for row in messages], len(messages[0].layout.message) > 1
+    order = next((key for key in TURN_NUMBERS if all(str(row.get(key)).strip().isdecimal() for _, row in rows)), None)
+    if not (order and has_id):  # with no id, numbers that start again would be shuffled
+        return known.thread_of_rows(rows, has_id or is_named)
+    rows.sort(key=lambda item: int(item[1][order]))
+    ordered = rows[:1]
+    for (_, before), (place, row) in pairwise(rows):
+        is_gap = order == "utterance_idx" and int(row[order]) != int(before[order]) + 1
+        ordered += [(place, {}), (place, row)] if is_gap else [(place, row)]
+    return known.thread_of_rows(ordered)
+
+
+def _require_one_conversation(source: Source, rows: Sequence[Row], flags: Flags) -> None:
+    """Refuses a table in which another column, such as `Scene_ID`, seems to tell conversations apart."""
+    if flags.conversation:
+        return
+    for name in rows[0].values:
+        is_suspect = name in TURN_NUMBERS or (name not in _OF_A_MESSAGE and _NAME_OF_A_GROUP.search(name))
+        if not is_suspect or any(known.is_empty(row.values.get(name)) for row in rows):
+            continue
+        runs = [value for value, _ in groupby(str(row.values[name]) for row in rows)]
+        if name in TURN_NUMBERS and len(set(runs)) < len(runs) and all(map(str.isdecimal, runs)):
+            raise DialogymError(f"{source}: {name} starts again. Name the conversations by --conversation-column.")
+        if name not in TURN_NUMBERS and 1 < len(runs) < len(rows) and (2 * len({*runs}) > len(runs) or "scene" in name):
+            raise DialogymError(
+                f"{source} has no known column of conversations, and {name} looks like one. Give "
+                f"--conversation-column {name}, or --conversation-column {NO_COLUMN} if it is all one conversation."
+            )
+    source.notes.add(_NO_SUCH_COLUMN.format("conversation", "as one conversation"))
+
+
+def _read_dailydialog(source: Source) -> Iterator[Conversation]:
+    for number, line in source.lines():
+        if _END_OF_TURN in line:
+            yield Conversation([turn.strip() for turn in line.strip().removesuffix(_END_OF_TURN).split(_END_OF_TURN)])
+        elif line.strip():
+            raise DialogymError(f"{source}, line {number}: DailyDialog ends each turn with {_END_OF_TURN}.")
+
+
+def _parlai_fields(line: str) -> dict[str, str]:
+    return {name.removeprefix("eval_"): text for name, _, text in (cell.partition(":") for cell in line.split("\t"))}
+
+
+def _read_parlai(source: Source) -> Iterator[Conversation]:
+    turns, ended = list[str](), False
+    for number, line in ((number, line.rstrip("\n")) for number, line in source.lines() if line.strip()):
+        if found := _NUMBERED.match(line):
+            cells, starts = found[2].split("\t")[:2], found[1] == "1"
+        elif "text" in (fields := _parlai_fields(line)):  # any persona comes before the query
+            cells, starts = [fields["text"].rpartition("\\n")[2], fields.get("labels", "")], ended
+            cells = [cell.replace("\\n", "\n").replace("\\t", "\t") for cell in cells]
+            ended = fields.get("episode_done", "").strip().lower() == "true"
+        else:
+            raise DialogymError(f"{source}, line {number}: a line of ParlAI text starts with its number and a space.")
+        if starts and turns:
+            yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
+            turns = []
+        if len(cells) < 2:
+            source.passed_over["lines with no response, such as personas"] += 1
+        else:
+            response, *others = cells[1].split("|")
+            source.passed_over["labels after a line's first"] += len(others)
+            turns += [text.replace("__PIPE__", "|").replace("__SILENCE__", "").strip() for text in (cells[0], response)]
+    if turns:
+        yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
+
+
+def _read_cornell(lines: Source, conversations: Source) -> Iterator[Conversation]:
+    def rows(source: Source, width: int) -> Iterator[list[str]]:
+        for number, line in source.lines(checked=False):
+            cells = [cell.strip() for cell in line.translate(_CORNELL_BYTES).split(_CORNELL_SEPARATOR, width - 1)]
+            if len(cells) == width:
+                yield cells
+            elif line.strip():
+                raise DialogymError(f"{source}, line {number}: expected {width} fields, split by {_CORNELL_SEPARATOR}.")
+
+    texts = {cells[0]: cells[4] for cells in rows(lines, 5)}
+    for ids in (re.findall(r"L\d+", cells[3]) for cells in rows(conversations, 4)):
+        lines.passed_over["line ids that have no line"] += sum(name not in texts for name in ids)
+        yield Conversation([texts.get(name, "") for name in ids])
+
+
+def _read_parallel(queries: Source, responses: Source) -> Iterator[Conversation]:
+    for query, response in zip_longest(queries.lines(), responses.lines()):
+        if query and response:
+            if query[1].strip() or response[1].strip():
+                yield Conversation([query[1].strip(), response[1].strip()])
+        elif (extra := query or response) and extra[1].strip():
+            longer, shorter = (queries, responses) if query else (responses, queries)
+            raise DialogymError(f"{longer} has a line {extra[0]}, and {shorter} has ended. They must match by line.")

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.corpus import reading_arrays
-from dialogym.corpus.formats.source import Source
-from dialogym.corpus.formats.tables import raw_rows
+from dialogym.corpus.records import raw_rows
+from dialogym.corpus.sources import Source
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest

@@ -1,1 +1,1 @@
-"""The corpus formats. `dialogym.corpus.readers` chooses among them."""
+"""Old import paths, until their last users have moved."""
