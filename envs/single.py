@@ -29,9 +29,6 @@ class Stepped(NamedTuple):
     infos: Infos
 
 
-Outcome = Stepped
-
-
 class Slots(Protocol):
     observation_space: Any
     action_space: Any

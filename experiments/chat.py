@@ -10,12 +10,12 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dialogym.agents.settings import NEGOTIATION, LearnSettings
+from dialogym.corpus.sources import STDIN, Source
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import Parser, command
-from dialogym.jobs.learn_settings import NEGOTIATION, LearnSettings
-from dialogym.reports.dashboard import episode_table
 from dialogym.reports.display import display
-from dialogym.reports.terminal import console, one_line
+from dialogym.reports.terminal import console, episode_table, one_line
 from dialogym.settings import EpisodeSettings, RunSettings
 
 
@@ -120,11 +120,7 @@ def _play(env: str, seed: int | None, options: dict[str, Any]) -> None:
 
 
 def _piped_lines() -> Iterator[str]:
-    for number, line in enumerate(sys.stdin.buffer, 1):
-        try:
-            yield line.decode("utf-8-sig").rstrip("\r\n")
-        except UnicodeDecodeError:
-            raise DialogymError(f"Line {number} of the input is not UTF-8 text. Save it as UTF-8.") from None
+    return (line.rstrip("\r\n") for _, line in Source(STDIN).raw_lines())
 
 
 if __name__ == "__main__":

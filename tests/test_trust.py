@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from dialogym import DialogymError, Episodes
+from dialogym.agents.settings import LearnSettings
 from dialogym.files import write_manifest
 from dialogym.jobs.launch import launch
 from dialogym.jobs.learn import FORMAT_VERSION
-from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.progress import Progress
 from dialogym.reports.finished import FinishedRun
 from dialogym.rewards.mix import Mix, parse_terms

@@ -14,18 +14,6 @@ interrupts.install()
 import gymnasium  # noqa: E402 (the first slow import)
 
 __version__ = "0.1.0"
-__all__ = [
-    "DialogymError",
-    "Episodes",
-    "Policy",
-    "System",
-    "Transcript",
-    "compare",
-    "evaluate",
-    "learn",
-    "load",
-    "train",
-]
 
 _LAZY = {
     "learn": "dialogym.jobs.learn",
@@ -36,11 +24,14 @@ _LAZY = {
     "compare": "dialogym.jobs.compare",
     "evaluate": "dialogym.jobs.evaluate",
     "System": "dialogym.systems.system",
+    "Algorithm": "dialogym.agents.algorithms",
+    "Rollouts": "dialogym.agents.algorithms",
     "Scenario": "dialogym.envs.scenario",
     "register": "dialogym.envs.text",
     "two_player_env": "dialogym.envs.two_players",
     "Transcript": "dialogym.corpus.transcripts",
 }
+__all__ = ["DialogymError", *_LAZY]
 _ENVIRONMENTS = {
     "SkeletonMask-v0": ("skeleton_mask:SkeletonMaskEnv", "skeleton_mask:SkeletonMaskVectorEnv"),
     "SkeletonMaskOneShot-v0": (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dialogym.corpus.formats.messages import content_of, row_of, speaker_of
+from dialogym.corpus.messages import content_of, row_of, speaker_of
 from dialogym.errors import DialogymError
 
 TAGS = {
