@@ -20,7 +20,7 @@ from dialogym.critics.training import Negatives, dialogues_of
 from dialogym.metrics.wording import ngrams, repeated_share
 from dialogym.models.hub import fetch, fetch_tokenizer
 from dialogym.models.network import in_chunks, once_each
-from dialogym.models.quantized import Int8Linear, has_fast_int8
+from dialogym.models.quantized import Int8Linear, has_int8
 from dialogym.progress import Progress
 
 STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
@@ -111,7 +111,7 @@ class T5Reader:
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.device, self._tokenizer = model.device, tokenizer
-        self._encoder = PackedEncoder(model, has_fast_int8(self.device))
+        self._encoder = PackedEncoder(model, has_int8(self.device))
         self._question = [*self._encode(_QUESTION), tokenizer.eos_token_id]
 
     def views(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 
 from dialogym import processes
 from dialogym.errors import DialogymError
-from dialogym.settings import device_name
+from dialogym.settings import device_name, fastest_precision
 
 _FROZEN_PRECISION = ContextVar("frozen_precision", default="auto")
 
@@ -49,6 +49,16 @@ def frozen_in(precision: str) -> Iterator[None]:
         yield
     finally:
         _FROZEN_PRECISION.reset(token)
+
+
+def pick_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
+    """For a pretrained transformer. With no `precision`, it has that of `frozen_in`."""
+    chosen = precision or _FROZEN_PRECISION.get()
+    if chosen not in ("auto", "fp32", "bf16"):
+        raise DialogymError(f"precision cannot be {chosen!r}. Choose auto, fp32 or bf16.")
+    return (
+        torch.bfloat16 if (fastest_precision(str(device)) if chosen == "auto" else chosen) == "bf16" else torch.float32
+    )
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -7,9 +7,60 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+Product = Callable[[Tensor], Tensor]
 
-def has_fast_int8(device: torch.device) -> bool:
-    """Without AVX-512 VNNI, PyTorch may multiply integers in a plain loop, which is far slower than floats."""
+_FEW_ROWS = 40
+"""Up to this many rows, a product takes as long as reading its matrix from memory."""
+_MANY_ROWS = 384
+_RESCORED, _OUTLIERS = 64, 16
+_FEWEST_PACKED = 2**15  # weights; a smaller matrix stays in the processor's cache
+
+
+def plain_product(weight: Tensor, bias: Tensor | None, rows: Tensor, added: Tensor | None) -> Tensor:
+    """`rows @ weight.T + added + bias`. The first sum is rounded only once, or bf16 would drop a small `added`."""
+    if added is None:
+        return nn.functional.linear(rows, weight, bias)
+    return added.addmm_(rows, weight.T) if bias is None else added.addmm_(rows, weight.T).add_(bias)
+
+
+def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor, Tensor | None], Tensor] | None:
+    """`plain_product` for a CPU, with a 16-bit copy of the matrix that is laid out once, and not at each call.
+
+    PyTorch has no public operator for that. So it is None where these are missing or give another result, and also
+    where 16 bits cannot hold the weights. They can hold those of a model that was published in bf16.
+    """
+
+    def in_bf16(rows: Tensor, added: Tensor | None) -> Tensor:
+        if added is None:
+            return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.binary(rows, added, packed, bias, "add")
+
+    def in_fp32(rows: Tensor, added: Tensor | None) -> Tensor:
+        output = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
+        return output if added is None else output.add_(added)
+
+    is_bf16 = weight.dtype == torch.bfloat16
+    if weight.numel() < _FEWEST_PACKED or not (is_bf16 or all(map(_fits_fp16, weight.split(1024)))):
+        return None
+    try:
+        if is_bf16:
+            product, packed = in_bf16, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_ROWS)
+        else:
+            product, packed = in_fp32, torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
+        rows, added = weight[:2].contiguous(), weight.T[:2].contiguous()
+        wanted = plain_product(weight, bias, rows, None)
+        errors = torch.cat([product(rows, None) - wanted, product(rows, added) - added - wanted])
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return product if errors.abs().max() <= 0.02 * wanted.abs().max() else None
+
+
+def _fits_fp16(weight: Tensor) -> bool:
+    return bool(weight.half().float().sub_(weight).abs_().max() <= 2**-24)
+
+
+def has_int8(device: torch.device) -> bool:
+    """Without the VNNI instructions, sums of 8-bit products are slow, and can overflow."""
     has_instructions = bool(torch.cpu.get_capabilities().get("avx512_vnni"))
     return device.type == "cpu" and has_instructions and torch.backends.mkldnn.is_available()
 
@@ -30,21 +81,8 @@ class Int8Linear(nn.Module):
 
 def _rounded(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Integers, and the scale of each row. It overwrites `rows`."""
-    scales = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)).clamp_(min=1e-9) / 127
+    scales = _scales(rows)
     return rows.div_(scales).round_().to(torch.int8), scales
-
-
-Product = Callable[[Tensor], Tensor]
-
-_FEW_ROWS = 40
-"""Up to this many rows, a product takes as long as reading its matrix from memory."""
-_MANY_ROWS = 384
-_RESCORED, _OUTLIERS = 64, 16
-
-
-def has_int8(device: torch.device) -> bool:
-    """Without the VNNI instructions, sums of 8-bit products are slow, and can overflow."""
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_vnni"))
 
 
 def has_fp16(device: torch.device) -> bool:
@@ -52,7 +90,7 @@ def has_fp16(device: torch.device) -> bool:
 
 
 @contextmanager
-def replacing(products: Mapping[nn.Module, Product]) -> Iterator[None]:
+def replacing(products: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Within it, each layer computes the given product in place of its own."""
     for layer, product in products.items():
         layer.forward = product
