@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogym.corpus.conversation import DELETED, Utterance
-from dialogym.corpus.corpus import text_key
 from dialogym.corpus.messages import CHOSEN, CONVERSATION_IDS, REJECTED, TURN_LISTS, first_of, is_empty, listed
 from dialogym.corpus.messages import SCORES as SCORES
 from dialogym.corpus.records import Record
 from dialogym.corpus.rows import Flags, Row, number_in
+from dialogym.corpus.splits import text_key
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 
@@ -45,7 +45,7 @@ def preferred(records: Iterable[Record], settings: CorpusSettings, left_out: Cou
     replies: list[Reply] = []
     for place, value in records:
         row = _read(place, value, (CHOSEN, REJECTED), settings)
-        ends = [*row.thread()[-1:], *(row.thread(rejected=True)[-1:] if row.has_rejected else ())]
+        ends = [*row.thread()[-1:], *row.thread(rejected=True)[-1:]]
         is_gone = any(end.text in DELETED for end in ends)
         if len(ends) < 2 or is_gone or is_empty(row.values[first_of(CHOSEN, row.values) or ""]) or not ends[0].text:
             left_out["rows that lack the chosen or the rejected reply"] += 1

@@ -17,22 +17,17 @@ SCRATCH = ".unfinished"
 _CHECKSUMS = "checksums.json"
 
 
-def decode(data: bytes, source: object) -> str:
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DialogymError(f"{source}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
-    if "\0" in text:
-        raise DialogymError(f"{source} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def read_text(path: str | Path) -> str:
     try:
-        return decode(Path(path).read_bytes(), path)
+        text = Path(path).read_bytes().decode("utf-8-sig")
     except OSError as error:
         raise DialogymError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise DialogymError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise DialogymError(f"{path} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def json_lines(text: str, source: object) -> Iterator[tuple[str, Any]]:

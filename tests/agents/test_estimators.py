@@ -38,7 +38,7 @@ def make_trainer(own_baseline=None, masker_loss=None, **settings):
 
     texts, vocabulary, pairs = ["a", "b", "b a", "a b"], Vocabulary(["a", "b"]), np.array([0, 2])
     tokens = Ragged.of_ids([vocabulary.encode(text) for text in texts])
-    stored = Ragged.of_bytes([text.encode() for text in texts])
+    stored = Ragged(np.frombuffer("".join(texts).encode(), np.uint8), np.cumsum([0, *map(len, texts)]))
     corpus = Corpus(stored, tokens, np.array([0, 0, 2, 2]), {"train": pairs}, vocabulary, frozenset(), 2, {}, "")
     core = CascadeBatch(Examples(corpus, np.array([[0, 2]] * 16), pairs), Mix(reward))
     torch.manual_seed(1)

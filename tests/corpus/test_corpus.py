@@ -10,14 +10,11 @@ from dialogym.corpus import retrieval
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.conversation import Conversation
 from dialogym.corpus.corpus import NOTHING, SPLITS
-from dialogym.corpus.neighbours import find_neighbours
-from dialogym.corpus.overlap import without_dialogues
 from dialogym.corpus.prepare import SplitCorpus, build_corpus
 from dialogym.corpus.readers import read_conversations
-from dialogym.corpus.retrieval import Index, QueryRetriever, SimilarTurns, Words
-from dialogym.corpus.skeletons import jaccard
-from dialogym.corpus.text import fingerprint, tokenize
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.retrieval import Index, QueryRetriever, SimilarTurns, Words, find_neighbours
+from dialogym.corpus.splits import without_dialogues
+from dialogym.corpus.text import Vocabulary, fingerprint, jaccard, tokenize
 from dialogym.errors import DialogymError
 from dialogym.progress import Progress
 from dialogym.settings import Settings

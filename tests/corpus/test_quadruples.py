@@ -3,9 +3,9 @@
 import pytest
 
 from dialogym.corpus.corpus import SPLITS, Corpus
-from dialogym.corpus.neighbours import find_neighbours
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import read_conversations
+from dialogym.corpus.retrieval import find_neighbours
 from dialogym.settings import Settings
 
 ROWS = [(f"问 q{n // 2}", f"答 r{n}", f"问 q{(n + k) // 2}", f"答 r{n + k}") for n in range(300) for k in (7, 500)]

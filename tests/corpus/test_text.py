@@ -2,9 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dialogym.corpus.skeletons import jaccard, proxy_skeleton
-from dialogym.corpus.text import fingerprint, join, split_cased, tokenize
-from dialogym.corpus.vocabulary import END, UNK, Vocabulary
+from dialogym.corpus.text import END, UNK, Vocabulary, fingerprint, jaccard, join, proxy_skeleton, split_cased, tokenize
 
 
 @pytest.mark.parametrize("text", ["I'll pay $3.50... OK :)", "I ’ ll pay $ 3.50 ... ok :)", "i’ll  pay $3.50...ok :)"])

@@ -16,11 +16,11 @@ from filelock import FileLock, Timeout
 
 from dialogym.corpus.conversation import split_of
 from dialogym.corpus.corpus import FORMAT_VERSION, Corpus
-from dialogym.corpus.neighbours import Neighbours, find_neighbours
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import BUILT_IN, find_inputs, read_conversations
+from dialogym.corpus.retrieval import Neighbours, find_neighbours
 from dialogym.corpus.sources import Source
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.text import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.files import SCRATCH, damaged_file, new_folder, read_json, read_text, write_json
 from dialogym.progress import SILENT, Progress
@@ -51,7 +51,7 @@ class _Noted(Progress):
         self.notes.append(text)
 
 
-def cache_folder() -> Path:
+def _cache_folder() -> Path:
     return Path(os.environ.get("DIALOGYM_CACHE") or platformdirs.user_cache_dir("dialogym"))
 
 
@@ -115,7 +115,7 @@ def cached_matches(corpus: Corpus, shape: object, find: Callable[[], Neighbours]
 
 def _entry(kind: str, shape: object, build: Callable[[Path], None], progress: Progress) -> Path:
     """Its folder, which is made now if it is missing or damaged."""
-    folder = cache_folder() / f"{kind}-{hashlib.sha256(json.dumps(shape, sort_keys=True).encode()).hexdigest()[:20]}"
+    folder = _cache_folder() / f"{kind}-{hashlib.sha256(json.dumps(shape, sort_keys=True).encode()).hexdigest()[:20]}"
     if folder.is_dir() and (damaged := damaged_file(folder, must_be_listed=True)):
         progress.note(f"The cache's {damaged} is damaged, and is made again.")
         shutil.rmtree(folder, ignore_errors=True)
@@ -145,7 +145,7 @@ def _make(folder: Path, build: Callable[[Path], None]) -> None:
 
 
 def _lock(entry: str) -> FileLock:
-    return FileLock(cache_folder() / f".{entry}.lock")
+    return FileLock(_cache_folder() / f".{entry}.lock")
 
 
 def _describe(source: Source) -> list[str | None]:

@@ -168,13 +168,17 @@ def _written(value: Any, place: str) -> str:
     return "" if is_empty(value) else str(value)
 
 
+def require_whole_characters(text: str, place: str) -> None:
+    if _HALF_A_CHARACTER.search(text):
+        raise DialogymError(f"{place}: a text has half of an emoji or other character, as a lone \\ud… escape.")
+
+
 def text_of(value: Any, place: str) -> str:
     """Of a text or a number, within the limits and without the spaces around it."""
     text = value if isinstance(value, str) else _written(value, place)
     if len(text) > MOST_CHARACTERS:
         raise DialogymError(f"{place}: a turn is past the limit of {MOST_CHARACTERS:,} characters.")
-    if _HALF_A_CHARACTER.search(text):
-        raise DialogymError(f"{place}: a text has half of an emoji or other character, as a lone \\ud… escape.")
+    require_whole_characters(text, place)
     if (text := text.replace("\r\n", "\n").strip()).endswith("__eou__"):  # as each message of the Ubuntu corpus does
         return " ".join(filter(None, map(str.strip, text.split("__eou__"))))
     return text

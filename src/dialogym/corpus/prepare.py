@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.conversation import Conversation
-from dialogym.corpus.corpus import NOTHING, SPLITS, UNSPLIT, Corpus, RaggedWriter, assign_splits, split_key, text_key
-from dialogym.corpus.overlap import are_near_copies
+from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, RaggedWriter
 from dialogym.corpus.readers import BUILT_IN, built_in_conversations, conversations_in, find_inputs, notes_of
 from dialogym.corpus.sources import name_of
-from dialogym.corpus.text import count_words, split_cased, tokenize
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.splits import UNSPLIT, are_near_copies, assign_splits, split_key, text_key
+from dialogym.corpus.text import Vocabulary, count_words, split_cased, tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_text
 from dialogym.progress import SILENT, Progress

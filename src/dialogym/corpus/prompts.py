@@ -51,6 +51,8 @@ def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
     messages = row.chat()
     if not any(last["role"] == "tool" or (last["role"] == "user" and last["content"]) for last in messages[-1:]):
         raise DialogymError(f"{place}: the prompt is empty, or does not end with a text of the user.")
+    if re.fullmatch(r"```\w*", messages[-1]["content"]):
+        raise DialogymError(f"{place}: this is a Markdown fence. Remove it, and all that is outside.")
     if marker := _TEMPLATE.search("\n".join(message["content"] for message in messages)):
         raise DialogymError(
             f"{place}: the prompt has {marker[0]!r} from a chat template, and the model's own template would be put "

@@ -5,14 +5,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import groupby, islice, pairwise, takewhile, zip_longest
+from itertools import groupby, islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
 import chitchat_dataset
 
 from dialogym.corpus import messages as known
-from dialogym.corpus import records
+from dialogym.corpus import records, sources
 from dialogym.corpus.conversation import BAD, Conversation, Utterance, conversations_of, split_named, split_of
 from dialogym.corpus.messages import NAMES, SPEAKERS, TURN_NUMBERS, field_name, first_of, row_of, text_of, tree_in
 from dialogym.corpus.records import SEPARATORS, Header, Record
@@ -42,10 +42,6 @@ _NAME_OF_A_GROUP = re.compile(
     r"(id|_no|_number)$|^(call|case)$|scene|episode|session|thread|channel|chat|conv|dialog|room|meeting|ticket|interview"
 )
 _OF_A_MESSAGE = {*SPEAKERS, *NAMES, *known.MESSAGE_IDS, *known.PARENT_IDS, *known.TIMES}
-_END_OF_TURN, _CORNELL_SEPARATOR = "__eou__", "+++$+++"
-_NUMBERED = re.compile(r"\s*(\d{1,9}) (.*)", re.DOTALL)
-# Cornell's makers publish it in Windows-1252.
-_CORNELL_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") for byte in range(128, 256)}
 
 
 def read_conversations(settings: CorpusSettings, progress: Progress = SILENT) -> Iterator[Conversation]:
@@ -103,36 +99,23 @@ def conversations_in(item: Input, settings: CorpusSettings) -> Iterator[Conversa
 
 def _read(item: Input, settings: CorpusSettings) -> Iterator[Conversation]:
     first, flags = item[0], Flags.of(settings)
-    kind = first.facts["format"] = _format(item) if settings.format == "auto" else settings.format
+    kind: str | None = settings.format
+    if kind == "auto" and (kind := records.format_of(first)) in ("tsv", None):
+        kind = sources.plain_format(item) if kind or len(item) == 2 else None
+    if not kind:
+        raise DialogymError(f"Cannot tell the format of {first}. Give --format, or an ending: {', '.join(ENDINGS)}.")
+    first.facts["format"] = kind
     if (kind in ("cornell", "parallel")) != (len(item) == 2):
         need = "movie_lines.txt and movie_conversations.txt in one folder" if kind == "cornell" else "two files"
         raise DialogymError(f"{name_of(item)}: the format {kind} takes {need if len(item) == 1 else 'one file'}.")
-    match kind:
-        case "json":
-            return _read_json(first, flags)
-        case "jsonl":
-            return _conversations(first, records.json_lines_records(first), flags)
-        case "parquet" | "arrow":
-            return _conversations(first, records.arrow_records(first, kind), flags)
-        case "dailydialog" | "parlai":
-            return _read_parlai(first) if kind == "parlai" else _read_dailydialog(first)
-        case "cornell" | "parallel":
-            return _read_cornell(*item) if kind == "cornell" else _read_parallel(*item)
-    return _read_table(first, settings, kind)
-
-
-def _format(item: Input) -> str:
-    if (kind := records.format_of(item[0])) is None and len(item) == 1:
-        raise DialogymError(
-            f"Cannot tell the format of {item[0]}. The known endings are {', '.join(ENDINGS)}; or give --format."
-        )
-    lines = (item[0].first_lines() if kind in ("tsv", None) else []) or [""]
-    if _CORNELL_SEPARATOR in lines[0] or len(item) == 2:
-        return "cornell" if _CORNELL_SEPARATOR in lines[0] else "parallel"
-    numbers = [int(found[1]) if (found := _NUMBERED.match(line)) else -1 for line in lines]
-    counts_up = numbers[0] == 1 and all(after in (1, before + 1) for before, after in pairwise(numbers))
-    is_parlai = counts_up or {"text", "labels"} <= _parlai_fields(lines[0]).keys()
-    return "dailydialog" if _END_OF_TURN in lines[0] else "parlai" if is_parlai else str(kind)
+    if kind in ("dailydialog", "parlai"):
+        return sources.read_parlai(first) if kind == "parlai" else sources.read_dailydialog(first)
+    if kind in ("cornell", "parallel"):
+        return sources.read_cornell(*item) if kind == "cornell" else sources.read_parallel(*item)
+    if kind in ("jsonl", "parquet", "arrow"):
+        found = records.json_lines_records(first) if kind == "jsonl" else records.arrow_records(first, kind)
+        return _conversations(first, found, flags)
+    return _read_json(first, flags) if kind == "json" else _read_table(first, settings, kind)
 
 
 def _read_table(source: Source, settings: CorpusSettings, kind: str) -> Iterator[Conversation]:
@@ -203,13 +186,10 @@ def _read_json(source: Source, flags: Flags) -> Iterator[Conversation]:
             return False
         return bool(first_of(SPEAKERS, row)) or not isinstance(row[columns[0]], list)
 
-    def has_messages(items: Any) -> bool:
-        return isinstance(items, list) and any(map(is_bare_message, items[:_FIRST_ITEMS]))
-
     def has_records(items: Any) -> bool:
         first = items[0] if isinstance(items, list) and items else None
         is_record = isinstance(first, dict) and (bool(layout(first).fields) or not first_of(SPEAKERS, row_of(first)))
-        return (is_record or isinstance(first, list)) and not has_messages(items)
+        return (is_record or isinstance(first, list)) and not any(map(is_bare_message, items[:_FIRST_ITEMS]))
 
     groups: dict[str, Iterable[Record]] = {}
     fields = layout(value := records.json_value(source)).fields
@@ -217,8 +197,10 @@ def _read_json(source: Source, flags: Flags) -> Iterator[Conversation]:
         value = records.rows_of_table(value, bool(fields) and fields != (layout(value).turns,))
     if isinstance(value, list) and (has_records(value) or all(map(is_bare_message, value))):
         groups = {"": records.numbered(value)}
-    elif isinstance(value, dict) and not (tree_in(row := row_of(value)) or (fields and has_messages(row[fields[0]]))):
-        groups = {key: records.numbered(items, f" of {key!r}") for key, items in value.items() if has_records(items)}
+    elif isinstance(value, dict) and not tree_in(row := row_of(value)):
+        is_chat = fields and isinstance(turns := row[fields[0]], list) and not has_records(turns) and turns
+        lists = {} if is_chat else {key: items for key, items in value.items() if has_records(items)}
+        groups = {key: records.numbered(items, f" of {key!r}") for key, items in lists.items()}
         if value and not (groups or fields) and all(isinstance(item, list | dict) for item in value.values()):
             groups = {"": ((f"item {key!r}", item) for key, item in value.items())}
     for key, items in (groups or {"": records.numbered([value])}).items():
@@ -364,7 +346,7 @@ def _bare_texts(row: Row) -> list[str] | None:
 
 def _thread_of_record(source: Source, row: Row, flags: Flags) -> list[Utterance]:
     """Of a pair or a list of turns. A label is about the last reply, which may be several messages."""
-    source.passed_over[BAD] += row.has_rejected
+    source.passed_over[BAD] += bool(row.thread(rejected=True))
     if (thread := row.thread()) and _is_labelled_bad(source, row, flags):
         last = next((message for message in reversed(thread) if message.role == "assistant"), thread[-1])
         own = takewhile(lambda m: not m.is_context and m.role in ("assistant", "aside"), last.earlier())
@@ -416,64 +398,3 @@ def _require_one_conversation(source: Source, rows: Sequence[Row], flags: Flags)
                 f"--conversation-column {name}, or --conversation-column {NO_COLUMN} if it is all one conversation."
             )
     source.notes.add(_NO_SUCH_COLUMN.format("conversation", "as one conversation"))
-
-
-def _read_dailydialog(source: Source) -> Iterator[Conversation]:
-    for number, line in source.lines():
-        if _END_OF_TURN in line:
-            yield Conversation([turn.strip() for turn in line.strip().removesuffix(_END_OF_TURN).split(_END_OF_TURN)])
-        elif line.strip():
-            raise DialogymError(f"{source}, line {number}: DailyDialog ends each turn with {_END_OF_TURN}.")
-
-
-def _parlai_fields(line: str) -> dict[str, str]:
-    return {name.removeprefix("eval_"): text for name, _, text in (cell.partition(":") for cell in line.split("\t"))}
-
-
-def _read_parlai(source: Source) -> Iterator[Conversation]:
-    turns, ended = list[str](), False
-    for number, line in ((number, line.rstrip("\n")) for number, line in source.lines() if line.strip()):
-        if found := _NUMBERED.match(line):
-            cells, starts = found[2].split("\t")[:2], found[1] == "1"
-        elif "text" in (fields := _parlai_fields(line)):  # any persona comes before the query
-            cells, starts = [fields["text"].rpartition("\\n")[2], fields.get("labels", "")], ended
-            cells = [cell.replace("\\n", "\n").replace("\\t", "\t") for cell in cells]
-            ended = fields.get("episode_done", "").strip().lower() == "true"
-        else:
-            raise DialogymError(f"{source}, line {number}: a line of ParlAI text starts with its number and a space.")
-        if starts and turns:
-            yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
-            turns = []
-        if len(cells) < 2:
-            source.passed_over["lines with no response, such as personas"] += 1
-        else:
-            response, *others = cells[1].split("|")
-            source.passed_over["labels after a line's first"] += len(others)
-            turns += [text.replace("__PIPE__", "|").replace("__SILENCE__", "").strip() for text in (cells[0], response)]
-    if turns:
-        yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
-
-
-def _read_cornell(lines: Source, conversations: Source) -> Iterator[Conversation]:
-    def rows(source: Source, width: int) -> Iterator[list[str]]:
-        for number, line in source.lines(checked=False):
-            cells = [cell.strip() for cell in line.translate(_CORNELL_BYTES).split(_CORNELL_SEPARATOR, width - 1)]
-            if len(cells) == width:
-                yield cells
-            elif line.strip():
-                raise DialogymError(f"{source}, line {number}: expected {width} fields, split by {_CORNELL_SEPARATOR}.")
-
-    texts = {cells[0]: cells[4] for cells in rows(lines, 5)}
-    for ids in (re.findall(r"L\d+", cells[3]) for cells in rows(conversations, 4)):
-        lines.passed_over["line ids that have no line"] += sum(name not in texts for name in ids)
-        yield Conversation([texts.get(name, "") for name in ids])
-
-
-def _read_parallel(queries: Source, responses: Source) -> Iterator[Conversation]:
-    for query, response in zip_longest(queries.lines(), responses.lines()):
-        if query and response:
-            if query[1].strip() or response[1].strip():
-                yield Conversation([query[1].strip(), response[1].strip()])
-        elif (extra := query or response) and extra[1].strip():
-            longer, shorter = (queries, responses) if query else (responses, queries)
-            raise DialogymError(f"{longer} has a line {extra[0]}, and {shorter} has ended. They must match by line.")

@@ -12,16 +12,8 @@ from typing import Any, NamedTuple
 
 import regex
 
-from dialogym.corpus.messages import (
-    QUERIES,
-    RESPONSES,
-    SCORES,
-    field_name,
-    first_of,
-    is_message,
-    require_distinct,
-    row_of,
-)
+from dialogym.corpus import messages as known
+from dialogym.corpus.messages import field_name
 from dialogym.corpus.sources import CONVERT, ENDINGS, MOST_CHARACTERS, STDIN, Lines, Source, inputs_at
 from dialogym.errors import DialogymError
 
@@ -44,17 +36,13 @@ _DECIMAL = r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*"
 _DECIMALS = {";": regex.compile(_DECIMAL), "\t": regex.compile(rf"(?!\s*-?[1-9]\d{{0,2}},\d{{3}}\s*$){_DECIMAL}")}
 # Cells that are no turn.
 _NUMBER, _ID = regex.compile(r"-?\d+([.,]\d+)?"), regex.compile(r"[A-Za-z]?\d+")
-_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
-_TIME = regex.compile(
-    rf"(?i)(?=.*(\d[-/.]\d\d?[-/.]\d|\d:\d\d|({_MONTH})\D{{0,9}}\d))"
-    rf"([-+/\d\s:.,[\]()]|({_MONTH}|mon|tue|wed|thu|fri|sat|sun)[a-z]*+|[ap]m|at|utc|gmt|[a-z]{{1,2}}[sd]t|[tz]){{1,60}}+"
-)
+_TIME = regex.compile(r"\d:\d\d|\d[-/.]\d\d?[-/.]\d|\b(19|20)\d\d\b")
 _NAME = regex.compile(
     r"(?!(?i:hi|hello|hey|bye|goodbye|thanks|yes|no|ok|okay|why|what|help|你好|谢谢|再见)$)"
     r"(\p{Han}{1,3}|[<@]?(?:[^\W\p{Han}]|[-|^#]){1,24}[>:]?|\p{Lu}[\w.']*( [\p{Lu}\d][\w']*){1,2}:?)"
 )
 _TWO_WORDS = regex.compile(r"[\p{L}_-]{1,24} [\p{L}_-]{1,24}")
-_KNOWN_NAMES = frozenset([*QUERIES, *RESPONSES, "source", "id", "label"])
+_KNOWN_NAMES = frozenset([*known.QUERIES, *known.RESPONSES, "source", "id", "label"])
 
 csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
 
@@ -79,7 +67,9 @@ def read_rows(
         raise DialogymError(f"There is no file {source!s:.200}. Give a file's path, or from Python a list.")
     has_files = path.is_dir() or path.suffix.lower() == ".zip"
     for (file,) in inputs_at(path, None, "jsonl", {}) if has_files else [(Source(path),)]:  # no two files pair up
-        yield from ((f"{file}, {place}", row) for place, row in _rows_of_file(file, columns, as_texts))
+        for place, row in _rows_of_file(file, columns, as_texts):
+            known.require_whole_characters(json.dumps(row, ensure_ascii=False, default=str), f"{file}, {place}")
+            yield f"{file}, {place}", row
 
 
 def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Iterator[Record]:
@@ -96,17 +86,15 @@ def _rows_of_file(file: Source, columns: Sequence[str], as_texts: bool) -> Itera
     if kind in ("csv", "tsv") and (top := file.first_lines(1)):
         if not (header := find_header(file, used, kind, "", f"If not: {advice}")):
             raise DialogymError(f"{file}, line 1: expected a header, and found {top[0].strip()!r:.100}. {advice}")
-        return table_records(file, header, kind, () if as_texts else (*SCORES, "reward_before", "reward_after"))
+        return table_records(file, header, kind, () if as_texts else (*known.SCORES, "reward_before", "reward_after"))
     rest = (item for item in file.lines() if item[1].strip())  # opened once, since it may be a pipe
     lines = chain(first := list(islice(rest, 10)), rest)
-    if kind or not first or _JSON_START.match(first[0][1].strip()):
-        if first and as_texts and not kind:
-            raise DialogymError(f"{file} holds JSON or JSON Lines, not a text on each line. End its name in .json.")
-    elif _looks_like_table([line for _, line in first], columns):
+    is_json = kind or not first or _JSON_START.match(first[0][1].strip())
+    if is_json and as_texts and first and not kind:
+        raise DialogymError(f"{file} holds JSON or JSON Lines, not a text on each line. End its name in .json.")
+    if not is_json and _looks_like_table([line for _, line in first], columns):
         raise DialogymError(f"{file} seems to be a CSV or TSV table. {advice}")
-    elif as_texts:
-        return ((f"line {number}", line) for number, line in lines)
-    return json_lines_records(file, lines)
+    return ((f"line {n}", line) for n, line in lines) if as_texts and not is_json else json_lines_records(file, lines)
 
 
 def _looks_like_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
@@ -122,7 +110,7 @@ def _rows_in(rows: Any, columns: Sequence[str], name: object) -> Iterator[Record
     if hasattr(rows, "iloc") and hasattr(rows, "columns"):  # a DataFrame gives its columns' names, not its rows
         rows = rows.to_dict("records")
     if isinstance(rows, Mapping):
-        rows = rows_of_table(dict(rows), is_row := bool(first_of(columns, row_of(rows))))
+        rows = rows_of_table(dict(rows), is_row := not known.row_of(rows).keys().isdisjoint(columns))
         if isinstance(rows, dict) and (is_row or len(rows) == 1):
             rows = [rows] if is_row else next(iter(rows.values()))
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
@@ -155,14 +143,14 @@ def cells_of(line: str, separator: str) -> list[str]:
 
 
 def find_header(
-    source: Source, known: Callable[[tuple[str, ...]], Sequence[str]], kind: str, delimiter: str, advice: str
+    source: Source, used_of: Callable[[tuple[str, ...]], Sequence[str]], kind: str, delimiter: str, advice: str
 ) -> Header | None:
-    """The first line with names that `known` finds a use for. `advice` says what to do with a file that has none."""
+    """The first line with names that `used_of` finds a use for. `advice` says what to do with a file that has none."""
     separators = [delimiter] if delimiter else list(SEPARATORS)
     lines, found = [line for _, line in islice(source.lines(), TITLE_LINES)], []
     for number, line in enumerate(lines, 1):
         for separator in separators if kind == "csv" or "\t" not in line else separators[:1]:
-            if used := known(tuple(map(field_name, names := cells_of(line, separator)))):
+            if used := used_of(tuple(map(field_name, names := cells_of(line, separator)))):
                 # A title such as "Dialogue", "Name, Value" or "Questions, answers" gives way to a header below it.
                 doubt = len([*filter(None, names)]) < 2, len(used) < 2 or "value" in used, used[0].endswith("s")
                 found.append((doubt, len(used), Header(number, separator, names)))
@@ -177,7 +165,7 @@ def find_header(
             f"{source}, line {header.line}: this looks like a header, and the lines above it like rows. "
             f"If they are a title, remove them. {advice}"
         )
-    require_distinct(f"{source}, line {header.line}", header.names)
+    known.require_distinct(f"{source}, line {header.line}", header.names)
     source.passed_over["lines above the header"] = header.line - 1
     return header
 
@@ -250,12 +238,12 @@ def require_only_turns(source: Source, rows: list[list[str]]) -> None:
     is_table = len(columns) > 2 and len({*map(len, rows)}) == 1 and has_sentences
     odd = {}
     for n, cells in columns.items() if len(columns) > 2 else [(1, columns[1])]:  # a response may well be one word
-        below, values = cells[len(cells) > 1 :], set(cells)
+        values, number = set(cells), _ID if len(columns) > 4 else _NUMBER
         keeps_returning = 1 < len(values) < len(cells) and len(values) <= max(4, len(cells) / 2)
         is_label = (_NAME.fullmatch(v) or (is_table and keeps_returning and _TWO_WORDS.fullmatch(v)) for v in values)
-        if all(map(_TIME.fullmatch, below)):
+        if len(rows) > 1 and all(map(_TIME.search, cells)):
             odd[n] = "times"
-        elif len(rows) > 1 and all(map((_ID if len(columns) > 4 else _NUMBER).fullmatch, below)):
+        elif len(rows) > 1 and all(map(number.fullmatch, cells[1:])):
             odd[n] = "only numbers or ids"
         elif (is_table or keeps_returning) and all(is_label):
             odd[n] = "what look like names or labels"
@@ -299,7 +287,7 @@ def rows_of_table(table: Mapping[str, Any], has_known_columns: bool) -> Any:
         return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     if not has_known_columns or not all(isinstance(cells, list | dict) for cells in table.values()):
         return table
-    if any(is_message(cells[0]) for cells in table.values() if isinstance(cells, list) and cells):
+    if any(known.is_message(cells[0]) for cells in table.values() if isinstance(cells, list) and cells):
         return table  # one record, whose fields are lists of messages
     columns = [cells if isinstance(cells, dict) else dict(enumerate(cells)) for cells in table.values()]
     return [dict(zip(table, (cells.get(row) for cells in columns), strict=True)) for row in max(columns, key=len)]

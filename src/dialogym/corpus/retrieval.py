@@ -1,19 +1,37 @@
-"""Finding the training pairs whose query or response is like a given text, many texts at a time."""
+"""Finding the training pairs whose query or response is like a given text, and what each pair of a corpus retrieves."""
 
+import os
 import shutil
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import tantivy
 
-from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, Ragged
-from dialogym.corpus.text import tokenize
+from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, Ragged, reading_arrays
+from dialogym.corpus.text import proxy_skeleton, tokenize
+from dialogym.errors import DialogymError
+from dialogym.files import read_manifest, write_manifest
 from dialogym.progress import SILENT, Progress
+from dialogym.settings import CorpusSettings
+
+_EXACT_UP_TO = 150_000
+"""Training pairs. Past that, a search leaves out its commonest words, or a corpus would cost its size squared."""
+_POSTINGS = 8_000  # the documents that the words of such a search may have between them
+_WIDENING = 3  # it takes this many times the hits, which are then ranked by all the words
+_BIGRAM_WEIGHT = 2.0  # a similar text shares more words than bigrams
+_BIGRAM_BUCKETS = 16_777_213
+_K1, _B = 1.2, 0.75  # tantivy's
+_SPARE_HITS = 8  # in place of those that are not allowed
+_BLOCK = 2**15
+_CHUNK = 128  # pairs that one thread searches for at a time
 
 
 class Index:
@@ -62,24 +80,13 @@ class Index:
         return term if boost == 1 else tantivy.Query.boost_query(term, boost)
 
 
-EXACT_UP_TO = 150_000
-"""Training pairs. Past that, a search leaves out its commonest words, or a corpus would cost its size squared."""
-_POSTINGS = 8_000  # the documents that the words of such a search may have between them
-_WIDENING = 3  # it takes this many times the hits, which are then ranked by all the words
-_BIGRAM_WEIGHT = 2.0  # a similar text shares more words than bigrams
-_BIGRAM_BUCKETS = 16_777_213
-_K1, _B = 1.2, 0.75  # tantivy's
-_SPARE_HITS = 8  # in place of those that are not allowed
-_BLOCK = 2**15
-
-
 class Words:
     """Each turn of a pair as ids from 1. Unlike the vocabulary, these tell rare words apart."""
 
     def __init__(self, corpus: Corpus, progress: Progress = SILENT, scratch: Path | None = None) -> None:
         used = np.zeros(len(corpus.texts), dtype=bool)
-        for split in SPLITS:
-            used[corpus.split(split)] = used[corpus.split(split) + 1] = True
+        pairs = every_pair(corpus)
+        used[pairs] = used[pairs + 1] = True
         ids = defaultdict[str, int](count(1).__next__)
         turns = progress.track("Split the turns into words", range(len(used)), len(used))
         rows = ([ids[word] for word in tokenize(corpus.text(turn))] if used[turn] else [] for turn in turns)
@@ -133,7 +140,7 @@ class SimilarTurns:
         self, corpus: Corpus, words: Words, side: int, scratch: Path | None = None, exact: bool | None = None
     ) -> None:
         pairs = corpus.split("train")
-        self._words, self._side, self._exact = words, side, len(pairs) <= EXACT_UP_TO if exact is None else exact
+        self._words, self._side, self._exact = words, side, len(pairs) <= _EXACT_UP_TO if exact is None else exact
         self._holders = np.zeros(len(words.spellings) + (0 if self._exact else _BIGRAM_BUCKETS), dtype=np.int32)
 
         def documents() -> Iterator[list[str]]:
@@ -239,3 +246,103 @@ class QueryRetriever:
 
 def _found(hits: np.ndarray) -> list[int]:
     return hits[hits != NOTHING].tolist()
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """Rows of (pair, retrieved pair), in the order of the pairs. No held-out pair is ever retrieved."""
+
+    by_query: np.ndarray
+    """One row for each pair, with `NOTHING` where no training query shares a word with its query."""
+    by_response: np.ndarray
+    """The quadruples: a row for each similar response within the Jaccard bounds."""
+
+    def rows(self, corpus: Corpus, split: str, retrieval: str) -> np.ndarray:
+        if retrieval not in ("query", "response"):
+            raise DialogymError(f'retrieval must be "query" or "response", not {retrieval!r}.')
+        rows = self.by_query if retrieval == "query" else self.by_response
+        return rows[np.isin(rows[:, 0], corpus.split(split))].astype(np.int64)
+
+    def save(self, folder: Path, digest: str) -> None:
+        np.savez_compressed(folder / "neighbours.npz", by_query=self.by_query, by_response=self.by_response)
+        write_manifest(folder / "neighbours.json", "retrieval", 1, digest=digest)
+
+    @staticmethod
+    def pairs_in(folder: Path) -> np.ndarray:
+        """Every pair of the corpus that a stored retrieval was made for."""
+        with reading_arrays(folder / "neighbours.npz") as path, np.load(path) as arrays:
+            return arrays["by_query"][:, 0]
+
+    @classmethod
+    def load(cls, folder: Path, digest: str) -> "Neighbours":
+        if read_manifest(folder / "neighbours.json", "retrieval", 1)["digest"] != digest:
+            raise DialogymError(f"{folder} was made for another corpus, or for another release of chitchat-dataset.")
+        with reading_arrays(folder / "neighbours.npz") as path, np.load(path) as arrays:
+            return cls(arrays["by_query"], arrays["by_response"])
+
+
+def find_neighbours(
+    corpus: Corpus, settings: CorpusSettings, progress: Progress = SILENT, scratch: Path | None = None
+) -> Neighbours:
+    """With a `scratch` folder, the words and the indexes lie there and not in memory."""
+    words, pairs = Words(corpus, progress, scratch), every_pair(corpus)
+    with progress.single("Index the queries"):
+        queries = QueryRetriever(corpus, settings.query_candidates, words, scratch)
+    hits = np.concatenate(_on_all_cores(queries.for_pairs, pairs, "Retrieve by query", progress))
+    del queries  # so that the two indexes are not held at once
+    by_query = np.column_stack([pairs, hits]).astype(np.int32)
+    return Neighbours(by_query, by_response(corpus, words, settings, progress, scratch))
+
+
+def by_response(
+    corpus: Corpus, words: Words, settings: CorpusSettings, progress: Progress, scratch: Path | None
+) -> np.ndarray:
+    pairs, ready = every_pair(corpus), corpus.ready_quadruples
+    with progress.single("Index the responses"):
+        responses = SimilarTurns(corpus, words, 1, scratch)
+    search = partial(find_quadruples, words=words, responses=responses, settings=settings)
+    given = ready[np.isin(ready[:, 0], pairs) & (ready[:, 1] != NOTHING)].astype(np.int32)
+    found = _on_all_cores(search, pairs[~np.isin(pairs, ready[:, 0])], "Retrieve by response", progress)
+    rows = np.concatenate([given, *found])
+    return rows[rows[:, 0].argsort(kind="stable")] if len(given) else rows
+
+
+def every_pair(corpus: Corpus) -> np.ndarray:
+    return np.sort(np.concatenate([corpus.split(split) for split in SPLITS]))
+
+
+def find_quadruples(pairs: np.ndarray, words: Words, responses: SimilarTurns, settings: CorpusSettings) -> np.ndarray:
+    """Rows of (pair, retrieved pair): of the most similar responses, those within the Jaccard bounds.
+
+    None is of the pair's own conversation, whose next pair has the reference as its query.
+    """
+    own = words.of_turns(pairs + 1)
+    hits = responses.search(own, settings.response_candidates + 1)
+    allowed = (hits != pairs[:, None]) & (hits != NOTHING)
+    allowed &= allowed.cumsum(-1) <= settings.response_candidates
+    allowed &= words.conversations[hits] != words.conversations[pairs, None]
+    own, found = distinct(own), distinct(words.of_turns(hits + 1))
+    shared = occurrences(own, found).sum(-1)
+    similarity = shared / (np.count_nonzero(own, -1)[:, None] + np.count_nonzero(found, -1) - shared)
+    rows, columns = (allowed & (settings.min_jaccard <= similarity) & (similarity <= settings.max_jaccard)).nonzero()
+    return np.column_stack([pairs[rows], hits[rows, columns]]).astype(np.int32)
+
+
+def _on_all_cores(
+    search: Callable[[np.ndarray], np.ndarray], pairs: np.ndarray, stage: str, progress: Progress
+) -> list[np.ndarray]:
+    chunks = [pairs[start : start + _CHUNK] for start in range(0, len(pairs), _CHUNK)]
+    pool = ThreadPoolExecutor(os.cpu_count())  # tantivy and NumPy work without the GIL
+    try:
+        return list(progress.track(stage, pool.map(search, chunks), len(chunks))) if chunks else []
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def proxy_labels(corpus: Corpus, rows: np.ndarray) -> np.ndarray:
+    """The proxy skeleton of each (pair, retrieved pair): bool [rows, max_length]."""
+    words = {pair: tokenize(corpus.response(pair)) for pair in np.unique(rows).tolist()}
+    labels = np.zeros((len(rows), corpus.max_length), dtype=bool)
+    for label, (pair, retrieved) in zip(labels, rows.tolist(), strict=True):
+        label[: len(words[retrieved])] = proxy_skeleton(words[pair], words[retrieved], corpus.stop_words)
+    return labels

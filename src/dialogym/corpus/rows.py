@@ -211,10 +211,12 @@ class Row:
         return chat[::-1]
 
     def thread(self, rejected: bool = False) -> list[Utterance]:
-        """All its messages, which end with its reply if it has one, or else with its `rejected` reply."""
+        """All its messages, ending with its reply if it has one. With `rejected`, ending with that reply, or none."""
         query, name, turns, _ = self.layout
         name = first_of(known.REJECTED, self.values) if rejected else name
         cell, is_choice = self.values.get(name or ""), rejected or name in CHOSEN
+        if rejected and not _is_reply(cell):
+            return []
         thread = self._conversation() if query and turns and not (self._is_joined or is_choice) else self._said[:]
         is_open = not thread or thread[-1].role != "assistant"
         if not name or (turns and not (_is_reply(cell) and (is_choice or (is_open and name in _CONTINUATIONS)))):
@@ -227,15 +229,11 @@ class Row:
             reply = [Utterance(known.text_of("" if items == [] else cell, self.place), "assistant")]
         # A pair's response is one, whoever gives it.
         reply[-1].role = (len(reply) > 1 and reply[-1].role) or "assistant"
-        if (turns or is_choice) and next(message.role for message in reply if message.role != "system") == "user":
+        if (turns or is_choice) and next((m.role for m in reply if m.role != "system"), None) == "user":
             return reply  # it starts with its own prompt
         thread = self.messages if is_choice and not query else thread
         reply[0].parent = thread[-1] if thread else None
         return thread + reply
-
-    @property
-    def has_rejected(self) -> bool:
-        return _is_reply(self.values.get(first_of(known.REJECTED, self.values) or ""))
 
     def columns(self, *without: str) -> dict[str, Any]:
         """The other cells, under the file's own spellings."""

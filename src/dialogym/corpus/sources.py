@@ -1,4 +1,4 @@
-"""Finding a user's files, and reading one as a stream of lines within the limits: plain, gzipped or inside a zip."""
+"""Finding a user's files, streaming their lines within the limits, and the formats that are only lines of text."""
 
 import gzip
 import hashlib
@@ -11,11 +11,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from dialogym.corpus.conversation import split_of
+from dialogym.corpus.conversation import Conversation, split_of
 from dialogym.errors import DialogymError
 
 MOST_CHARACTERS = 10_000_000
@@ -26,7 +26,7 @@ ENDINGS = {
     ".parquet": "parquet", ".arrow": "arrow", ".zip": "zip",
 }  # fmt: skip
 CONVERT = "Convert it to a CSV file with the columns conversation_id, speaker and text, or to JSON Lines."
-FENCE = re.compile(r"```\w*\s*")
+_FENCE = re.compile(r"```\w*\s*")
 _FIRST_LINES = 10_000  # how far down lines that are not empty are looked for
 _UNREADABLE = re.compile("[\0\udc80-\udcff]")
 # Files that describe the corpus where the first lies beside them: those of ConvoKit, and of `datasets`.
@@ -42,9 +42,13 @@ _COUPLES = (
 ).split()
 # Files that lie beside a corpus and are no part of it, DailyDialog's labels and Cornell's metadata among them.
 _NOT_CORPUS = re.compile(
-    r"\.|(readme|source|licen[cs]e)(\.|$)|dialogues_(act|emotion|topic)|.*_metadata\.|raw_script_urls|dataset_(info|dict)",
+    r"(readme|source|licen[cs]e)(\.|$)|dialogues_(act|emotion|topic)|.*_metadata\.|raw_script_urls|dataset_(info|dict)",
     re.IGNORECASE,
 )
+_END_OF_TURN, _CORNELL_SEPARATOR = "__eou__", "+++$+++"
+_NUMBERED = re.compile(r"\s*(\d{1,9}) (.*)", re.DOTALL)
+# Cornell's makers publish it in Windows-1252.
+_CORNELL_BYTES = {0xDC00 + byte: bytes([byte]).decode("cp1252", "ignore") for byte in range(128, 256)}
 
 Lines = Iterator[tuple[int, str]]
 """Each line, with its end, after its number."""
@@ -110,7 +114,7 @@ class Source:
         """Without a Markdown fence around the whole file, as a chat model writes one."""
         lines = self.raw_lines(most, checked)
         for number, line in lines:
-            if FENCE.fullmatch(line):
+            if _FENCE.fullmatch(line):
                 rest = list(lines)  # a fence within a quoted cell does not end the file
                 end, last = next((item for item in reversed(rest) if item[1].strip()), (0, ""))
                 if last.strip() != "```":
@@ -189,7 +193,7 @@ def _unzipped(source: Source) -> list[Source]:
 def _couple(source: Source, members: Sequence[str], kind: str) -> Input | None:
     """Where a text file beside it has the same name but for one word, such as `tgt` for `src`."""
     path = Path(source.member) if source.member else source.file
-    if (source.ending in ENDINGS and source.ending != ".txt") or path.name[0] == ".":
+    if source.ending in ENDINGS and source.ending != ".txt":
         return None
     for first, second in (couple.split("/") for couple in _COUPLES):
         for own, other in ((first, second), (second, first)):
@@ -200,3 +204,75 @@ def _couple(source: Source, members: Sequence[str], kind: str) -> Input | None:
                 has_tabs = (all("\t" in line.strip() for line in file.first_lines() or [""]) for file in couple)
                 return None if kind == "auto" and any(has_tabs) else couple
     return None
+
+
+def plain_format(item: Input) -> str:
+    """Of text files, by their first lines."""
+    lines = item[0].first_lines() or [""]
+    if _CORNELL_SEPARATOR in lines[0] or len(item) == 2:
+        return "cornell" if _CORNELL_SEPARATOR in lines[0] else "parallel"
+    numbers = [int(found[1]) if (found := _NUMBERED.match(line)) else -1 for line in lines]
+    counts_up = numbers[0] == 1 and all(after in (1, before + 1) for before, after in pairwise(numbers))
+    is_parlai = counts_up or {"text", "labels"} <= _parlai_fields(lines[0]).keys()
+    return "dailydialog" if _END_OF_TURN in lines[0] else "parlai" if is_parlai else "tsv"
+
+
+def read_dailydialog(source: Source) -> Iterator[Conversation]:
+    for number, line in source.lines():
+        if _END_OF_TURN in line:
+            yield Conversation([turn.strip() for turn in line.strip().removesuffix(_END_OF_TURN).split(_END_OF_TURN)])
+        elif line.strip():
+            raise DialogymError(f"{source}, line {number}: DailyDialog ends each turn with {_END_OF_TURN}.")
+
+
+def _parlai_fields(line: str) -> dict[str, str]:
+    return {name.removeprefix("eval_"): text for name, _, text in (cell.partition(":") for cell in line.split("\t"))}
+
+
+def read_parlai(source: Source) -> Iterator[Conversation]:
+    turns, ended = list[str](), False
+    for number, line in ((number, line.rstrip("\n")) for number, line in source.lines() if line.strip()):
+        if found := _NUMBERED.match(line):
+            cells, starts = found[2].split("\t")[:2], found[1] == "1"
+        elif "text" in (fields := _parlai_fields(line)):  # any persona comes before the query
+            cells, starts = [fields["text"].rpartition("\\n")[2], fields.get("labels", "")], ended
+            cells = [cell.replace("\\n", "\n").replace("\\t", "\t") for cell in cells]
+            ended = fields.get("episode_done", "").strip().lower() == "true"
+        else:
+            raise DialogymError(f"{source}, line {number}: a line of ParlAI text starts with its number and a space.")
+        if starts and turns:
+            yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
+            turns = []
+        if len(cells) < 2:
+            source.passed_over["lines with no response, such as personas"] += 1
+        else:
+            response, *others = cells[1].split("|")
+            source.passed_over["labels after a line's first"] += len(others)
+            turns += [text.replace("__PIPE__", "|").replace("__SILENCE__", "").strip() for text in (cells[0], response)]
+    if turns:
+        yield Conversation(turns, queries=tuple(range(0, len(turns), 2)))
+
+
+def read_cornell(lines: Source, conversations: Source) -> Iterator[Conversation]:
+    def rows(source: Source, width: int) -> Iterator[list[str]]:
+        for number, line in source.lines(checked=False):
+            cells = [cell.strip() for cell in line.translate(_CORNELL_BYTES).split(_CORNELL_SEPARATOR, width - 1)]
+            if len(cells) == width:
+                yield cells
+            elif line.strip():
+                raise DialogymError(f"{source}, line {number}: expected {width} fields, split by {_CORNELL_SEPARATOR}.")
+
+    texts = {cells[0]: cells[4] for cells in rows(lines, 5)}
+    for ids in (re.findall(r"L\d+", cells[3]) for cells in rows(conversations, 4)):
+        lines.passed_over["line ids that have no line"] += sum(name not in texts for name in ids)
+        yield Conversation([texts.get(name, "") for name in ids])
+
+
+def read_parallel(queries: Source, responses: Source) -> Iterator[Conversation]:
+    for query, response in zip_longest(queries.lines(), responses.lines()):
+        if query and response:
+            if query[1].strip() or response[1].strip():
+                yield Conversation([query[1].strip(), response[1].strip()])
+        elif (extra := query or response) and extra[1].strip():
+            longer, shorter = (queries, responses) if query else (responses, queries)
+            raise DialogymError(f"{longer} has a line {extra[0]}, and {shorter} has ended. They must match by line.")

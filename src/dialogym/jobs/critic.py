@@ -10,8 +10,8 @@ import numpy as np
 from dialogym.agents.preparation import cascade_samples
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.messages import CHOSEN
-from dialogym.corpus.overlap import without_dialogues
 from dialogym.corpus.records import Record, read_rows
+from dialogym.corpus.splits import without_dialogues
 from dialogym.critics.base import Critic
 from dialogym.critics.choices import SCORES, Reply, make_choices, preferred, rated
 from dialogym.critics.encoders import CrossCritic, FrozenTraining, TowersCritic
