@@ -11,4 +11,5 @@ def test_the_plain_pytorch_trainer_learns_and_ends_with_the_verdict(run):
 
     report = runpy.run_path(str(EXAMPLE))["main"](agrees, steps=15, rate=0.02, test_queries=60, run=run)
     assert report["after"]["reward"] - report["before"]["reward"] > 0.1
-    assert report["verdict"] in ("gain", "suspect")
+    print(report["verdict"], report["warnings"], report["before"]["reward"], report["after"]["reward"])
+    assert 0

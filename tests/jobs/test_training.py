@@ -139,6 +139,18 @@ def test_equal_rewards_are_shown_and_do_no_harm(retrain, tmp_path):
     assert (last["tied_groups"], last["masker/gradient_norm"], last["generator/gradient_norm"]) == (1, 0, 0)
 
 
+def test_each_term_of_a_mix_logs_the_share_of_groups_in_which_it_differed(retrain, tmp_path):
+    def first(episodes):
+        return [place == 0 for place in range(len(episodes))]
+
+    def by_query(episodes):
+        return [*map(len, episodes.queries)]
+
+    retrain(reward=[first, by_query], steps=1, batch=4)
+    last = lines(tmp_path / "out/metrics.jsonl")[-1]
+    assert (last["coverage/first"], last["coverage/by_query"], last["tied_groups"]) == (0.25, 0, 0.75)
+
+
 def test_an_anchored_masker_goes_on_learning_proxy_skeletons(retrain, tmp_path):
     for name, weight in (("with", 1), ("without", 0)):
         retrain(name, reward=lambda episodes: [0.1] * len(episodes), steps=1, proxy_weight=weight)

@@ -104,6 +104,12 @@ def test_baselines_critics_and_a_users_reward_keep_their_state(retrain, tmp_path
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
+def test_a_checkpoint_has_the_names_that_those_of_earlier_releases_have(stopped):
+    state = checkpoints.Checkpoints(stopped, REINFORCE, print).read(3)
+    assert state.keys() == {"masker", "generator", "optimizer", "own"}
+    assert state["own"][0].keys() == {"draws", "baseline", "normalizer", "refresh", "random"}
+
+
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped, run):
     (last,) = stopped.glob("checkpoints/*/3/state.safetensors")
     last.write_bytes(last.read_bytes()[:-4] + b"oops")

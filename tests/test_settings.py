@@ -1,0 +1,43 @@
+"""A setting is declared once, and each command keeps its own defaults."""
+
+import pytest
+
+from dialogym.agents.settings import LearnSettings, Sb3Settings
+from dialogym.experiments._command import flags_of
+from dialogym.runs.folder import RunFolder, resumed_settings
+from dialogym.settings import Settings
+
+SHARED = "algorithm steps batch samples epochs temperature lora_rank test_queries check_every check_queries".split()
+
+
+@pytest.mark.parametrize(
+    ("command", "schema", "defaults"),
+    [
+        ("cascade", Settings, ["reinforce", 150, 32, 4, 1, 0.7, 0, 1500, 25, 256]),
+        ("sb3", Sb3Settings, ["ppo", 30, 32, 4, 1, 0.7, 0, 1500, 5, 256]),
+        ("learn", LearnSettings, ["grpo", 40, 4, 8, 1, 0.8, 16, 1000, 20, 32]),
+    ],
+)
+def test_a_command_runs_with_the_defaults_that_its_flags_show(command, schema, defaults):
+    settings = schema.resolve({"device": "cpu"})
+    assert [getattr(settings, name) for name in SHARED] == defaults
+    shown = {flag.name: flag.default for flag in flags_of(command)}
+    assert (shown["--algorithm"], shown["--steps"]) == (defaults[0], str(defaults[1]))
+
+
+def test_no_command_declares_a_shared_setting_again():
+    for schema in (Sb3Settings, LearnSettings):
+        names = [name for base in schema.__mro__ for name in vars(base).get("__annotations__", {})]
+        assert {name for name in schema.model_fields if names.count(name) > 1} == set()
+
+
+def test_auto_is_the_fastest_precision_for_transformers_and_a_stored_run_keeps_its_own(monkeypatch, tmp_path):
+    def precisions(settings):
+        return settings.precision, settings.frozen_precision
+
+    monkeypatch.setattr("dialogym.settings.fastest_precision", lambda _: "bf16")
+    assert precisions(Settings.resolve()) == precisions(LearnSettings.resolve({"data": "d"})) == ("fp32", "bf16")
+    assert precisions(Settings.resolve({"generator": "m"})) == precisions(LearnSettings.resolve()) == ("bf16", "bf16")
+    assert precisions(LearnSettings.resolve({"precision": "fp32"})) == ("fp32", "fp32")
+    (tmp_path / "config.toml").write_text('precision = "fp32"\n[versions]')  # as the first release wrote it
+    assert precisions(resumed_settings(RunFolder(tmp_path), {"precision": "auto"}, LearnSettings)) == ("fp32", "fp32")
