@@ -1,15 +1,19 @@
 import runpy
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[1] / "examples/reinforce.py"
 
 
-def test_the_plain_pytorch_trainer_learns_and_ends_with_the_verdict(run):
-    def agrees(episodes):
-        assert all(episodes.references)  # which the verdict's prompts must carry too
-        return [float("love" in response) for response in episodes.responses]
+def declines(episodes):
+    """Half of the queries are questions, which the pretrained generator's likeliest reply nearly always accepts."""
+    assert all(episodes.references)  # which the verdict's prompts must carry too
+    return [float("No" in response) for response in episodes.responses]
 
-    report = runpy.run_path(str(EXAMPLE))["main"](agrees, steps=15, rate=0.02, test_queries=60, run=run)
-    assert report["after"]["reward"] - report["before"]["reward"] > 0.1
-    print(report["verdict"], report["warnings"], report["before"]["reward"], report["after"]["reward"])
-    assert 0
+
+@pytest.mark.parametrize(("steps", "rate", "gain", "word"), [(15, 0.004, 0.5, "gain"), (1, 0, 0, "no gain")])
+def test_the_plain_pytorch_trainer_learns_and_ends_with_the_verdict(run, steps, rate, gain, word):
+    report = runpy.run_path(str(EXAMPLE))["main"](declines, steps=steps, rate=rate, test_queries=60, run=run)
+    assert report["after"]["reward"] - report["before"]["reward"] == pytest.approx(gain, rel=0.4)
+    assert report["verdict"] == word

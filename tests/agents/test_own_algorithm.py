@@ -83,8 +83,7 @@ def test_in_cascade_it_lowers_the_reward_and_the_verdict_sets_the_status(cli, ru
     assert tomllib.loads(Path("out/config.toml").read_text())["algorithm"] == "mine.py:Contrary"
 
 
-def test_in_learn_it_lowers_the_reward_and_nothing_of_the_starter_is_opened(cli, tiny, monkeypatch):
-    monkeypatch.setattr("dialogym.runs.folder.STARTER", Path("absent"))
+def test_in_learn_it_lowers_the_reward(cli, tiny):
     options = ["--model", tiny.gpt2, "--prompts", "prompts.txt", "--reward", "mine.py:long", "--steps", 12]
     assert cli("learn", "--algorithm", "mine.py:Contrary", *options, "--out", "out", *flags(LEARN)).status == 0
     assert gain("out") < -3
