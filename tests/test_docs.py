@@ -1,6 +1,7 @@
 """The manual's commands and code, run as they are printed, on the starter weights with short budgets."""
 
 import os
+import pkgutil
 import re
 import runpy
 import subprocess
@@ -12,6 +13,8 @@ import gymnasium
 import pytest
 
 import dialogym
+from dialogym import experiments
+from dialogym.experiments._command import flags_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -97,6 +100,23 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_generated_tables_are_those_of_the_code():
+    rewritten = runpy.run_path(str(ROOT / "docs/tables.py"))["rewritten"]
+    stale = [page.name for page in PAGES if rewritten(page.read_text()) != page.read_text()]
+    assert not stale, "Run python docs/tables.py"
+    assert "`--steps`" in rewritten("<!-- generated: flags -->\n<!-- end -->")
+
+
+def test_every_flag_in_the_manual_exists():
+    commands = (module.name for module in pkgutil.iter_modules(experiments.__path__) if module.name[0] != "_")
+    known = {flag.name for command in commands for flag in flags_of(command)}
+    others = {"--help", "--help-all", "--rehearse", "--nproc-per-node"}  # the last two are make gpu's and torchrun's
+    named = {flag for page in PAGES for flag in re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", page.read_text())}
+    assert (
+        sorted(flag for flag in named - others if flag not in known and flag.replace("no-", "", 1) not in known) == []
+    )
 
 
 def public_names():

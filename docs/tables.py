@@ -1,0 +1,49 @@
+"""Rewrite the manual's tables from the code: python docs/tables.py
+
+A table stands between the lines `<!-- generated: NAME -->` and `<!-- end -->` of any page.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from dialogym.experiments._command import flags_of
+
+_REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_COMMANDS = ("cascade", "learn", "sb3")
+_USUAL = """
+    reward judge size seed device precision algorithm steps batch samples temperature test-queries check-every
+    recipe baseline masker-anchor generator-anchor generator beam
+    env anchor rate max-new-tokens lora-rank micro-batch turns
+""".split()
+"""All the flags would take longer to read than the rest of the manual. `--help-all` has them."""
+
+
+def flags() -> str:
+    by_command = {command: {flag.name: flag for flag in flags_of(command)} for command in _COMMANDS}
+    rows = []
+    for name in (f"--{name}" for name in _USUAL):
+        found = {command: own[name] for command, own in by_command.items() if name in own}
+        commands = defaultdict(list)
+        for command, flag in found.items():
+            commands[flag.default].append(command)
+        defaults = (f"{', '.join(names)}: {f'`{value}`' if value else 'none'}" for value, names in commands.items())
+        meaning = next(iter(found.values())).meaning
+        rows.append((f"`{name}`", meaning, "; ".join(defaults)))
+    return _table(("Flag", "Meaning", "Commands and defaults"), rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    head, *body = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
+    return "".join(["\n", head, "|---" * len(header), "|\n", *body, "\n"])
+
+
+def rewritten(page: str) -> str:
+    tables = {"flags": flags}
+    return _REGION.sub(lambda region: region[1] + tables[region[2]]() + region[3], page)
+
+
+if __name__ == "__main__":
+    for path in Path(__file__).parent.rglob("*.md"):
+        path.write_text(rewritten(path.read_text(encoding="utf-8")), encoding="utf-8")
