@@ -1,5 +1,5 @@
 """An old import path, until its last users have moved."""
 
-from dialogym.corpus.text import jaccard, proxy_skeleton, skeleton_text
-
-__all__ = ["jaccard", "proxy_skeleton", "skeleton_text"]
+from dialogym.corpus.text import jaccard as jaccard
+from dialogym.corpus.text import proxy_skeleton as proxy_skeleton
+from dialogym.corpus.text import skeleton_text as skeleton_text
