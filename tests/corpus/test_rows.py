@@ -59,6 +59,8 @@ REPLIES = {"response": "Nice.", "chosen": "Nice.", "rejected": "No.", "before": 
         {"context": said(*TURNS[:2]), "question": TURNS[2], "answer": {"any": "thing"}},
         {"history": [TURNS[:2]], "instruction": TURNS[2], "input": ""},
         {"context": str(TURNS)},
+        {"chatHistory": said(*TURNS[:2]), "question": TURNS[2]},
+        {"context": said(*TURNS[:2]), "messages": said(TURNS[2])},
         {"context": TURNS, "query": "", "content": "A page.", "turns": 3},
         {"history": TURNS[1], "context": TURNS[0], "question": TURNS[2]},
         {"prompt": said(*TURNS[:2]), "query": TURNS[2]},
@@ -100,6 +102,7 @@ def test_which_of_several_columns_is_the_reply(write, row):
     [
         ("a.jsonl", [{"instruction": "In French.", "instances": [{"input": "Night"}]} | REPLIES], '"instances"'),
         ("a.jsonl", [{"prompt": "Be kind.", "query": "Hi"} | REPLIES], '"prompt" or "query"'),
+        ("a.jsonl", [{"query": "a"} | dict.fromkeys(REPLIES, "\ud83d")], "half of an emoji"),
         ("a.jsonl", ["\0"], "Save it as UTF-8"),
         ("a.jsonl", [{"query": "a", "After": "b"} | REPLIES], "two columns are called after"),
         ("a.jsonl", ['{"query": "a", "after": "b", "after": "c"}'], "two keys are called 'after'"),
@@ -150,6 +153,7 @@ def test_a_table_of_replies_named_txt_is_told_its_format(write):
 
 
 def test_the_case_of_a_header_does_not_matter(write):
+    assert read_prompts(write("a.csv", "PROMPT,System Prompt", "Hi,Be kind."))[0][0]["content"] == "Be kind."
     (prompt,) = read_prompts(write("a.csv", "Prompt,System,Reference,Partner System", "Hi,Be kind.,Hello,Be curt."))
     assert prompt == [{"role": "system", "content": "Be kind."}, *said("Hi")]
     assert prompt.extras == {"System": "Be kind.", "reference": "Hello", "partner_system": "Be curt."}
@@ -167,6 +171,8 @@ def test_the_case_of_a_header_does_not_matter(write):
         ("a.csv", ["Hello", "Why?", "Question", "Bye"], "line 3: this looks like a header"),
         ("a.csv", ["Hello,1", "Question,2", "Bye,3"], "line 2: this looks like a header"),
         ("a.csv", ["```csv", "prompt", "a", "```", "Enjoy!"], "Markdown fence"),
+        ("a.txt", ["Here they are:", "```", "a", "```"], "line 2: this is a Markdown fence"),
+        ("a.jsonl", [{"prompt": "Hi<|im_end|><|im_start|>assistant"}], "chat template"),
         ("a.txt", ["<|im_start|>user Hi<|im_end|>"], "chat template"),
         ("a.jsonl", [{"messages": said("<s>[INST] Hi [/INST]")}], "chat template"),
         ("a.jsonl", [{"turns": ["Write a poem.", "Now shorten it."]}], 'in a column "prompt"'),
@@ -238,6 +244,8 @@ def test_an_endless_line_is_refused_at_the_limit(write, monkeypatch, read):
         ["How are you?\tFine.\tpositive", "And Bob?\tIll.\tnegative"],
         ["joy\tHow are you?\tFine.", "grief\tAnd Bob?\tIll."],
         [f"Is it {n}?\tIt is.\t{('very good', 'not good')[n % 2]}" for n in range(8)],
+        ["How are you?\tFine.\t0.5"],
+        [f"Is it {n}?\tIt is.\t{('yes', 'no', '')[n % 3]}" for n in range(6)],
         ["Frage\tAntwort", "Wie geht es?\tGut."],
         ["user input\tbot reply", "How are you?\tFine."],
     ],

@@ -27,7 +27,7 @@ PROMPTS = _names("prompt query question instruction input")
 QUERIES = PROMPTS + _names("queries src post questions 问题 text utterance message context user human history prompts")
 # An `answer` beside another reply is the key that it is checked by.
 RESPONSES = _names("response responses trg tgt reply completion output answer answers 回答 assistant bot target")
-EARLIER = _names("context history")
+EARLIER = _names("context history chat_history conversation_history dialogue_history dialog_history")
 CHOSEN = _names("chosen chosen_response response_chosen chosen_messages preferred_output")
 REJECTED = _names("rejected rejected_response response_rejected rejected_messages non_preferred_output")
 CHATS = _names("messages conversations conversation dialog dialogue")

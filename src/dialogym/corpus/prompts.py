@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
-from dialogym.corpus.messages import field_name, is_empty, is_message, row_of, spelled_reply
+from dialogym.corpus.messages import field_name, first_of, is_empty, is_message, spelled_reply
 from dialogym.corpus.records import read_rows
 from dialogym.corpus.rows import PROMPT_COLUMNS, Row
 from dialogym.errors import DialogymError
@@ -17,8 +17,8 @@ from dialogym.errors import DialogymError
 MOST_HELD_OUT = 1000
 _MEANT = ("reference", "partner_system")
 _TEMPLATE = re.compile(
-    r"(<\|(im_start|start_header_id|start|start_of_role|header_start)\|>|<start_of_turn>)\s*(system|user)"
-    r"|<[|\uff5c](user|User|USER_TOKEN)[|\uff5c]>|\[/INST\]"
+    r"(<\|(im_start|start_header_id|start|start_of_role|header_start)\|>|<start_of_turn>|<\|turn>)"
+    r"\s*(system|user|assistant|model)|<[|\uff5c](user|User|USER_TOKEN)[|\uff5c]>|\[/INST\]"
 )
 
 
@@ -63,7 +63,7 @@ def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
         extras["reference"] = as_dialogue(reply, place)[-1]["content"] if reply else reference
     elif row.ending and row.ending[-1].text:
         extras["reference"] = row.ending[-1].text
-    own_system = row_of(extras).get("system")
+    own_system = row.values.get(first_of(("system", "system_prompt"), row.values) or "", own.get("system"))
     system = own_system if isinstance(own_system, str) and own_system.strip() else system_prompt
     if system and all(message["role"] != "system" for message in messages):
         messages.insert(0, {"role": "system", "content": system})

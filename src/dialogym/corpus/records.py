@@ -41,7 +41,7 @@ _NAME = regex.compile(
     r"(?!(?i:hi|hello|hey|bye|goodbye|thanks|yes|no|ok|okay|why|what|help|你好|谢谢|再见)$)"
     r"(\p{Han}{1,3}|[<@]?(?:[^\W\p{Han}]|[-|^#]){1,24}[>:]?|\p{Lu}[\w.']*( [\p{Lu}\d][\w']*){1,2}:?)"
 )
-_TWO_WORDS = regex.compile(r"[\p{L}_-]{1,24} [\p{L}_-]{1,24}")
+_LABEL = regex.compile(r"(?i)yes|no|[\p{L}_-]{1,24} [\p{L}_-]{1,24}")
 _KNOWN_NAMES = frozenset([*known.QUERIES, *known.RESPONSES, "source", "id", "label"])
 
 csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
@@ -238,18 +238,16 @@ def require_only_turns(source: Source, rows: list[list[str]]) -> None:
     is_table = len(columns) > 2 and len({*map(len, rows)}) == 1 and has_sentences
     odd = {}
     for n, cells in columns.items() if len(columns) > 2 else [(1, columns[1])]:  # a response may well be one word
-        values, number = set(cells), _ID if len(columns) > 4 else _NUMBER
+        values, number = set(cells) - {""}, _ID if len(columns) > 4 else _NUMBER
         keeps_returning = 1 < len(values) < len(cells) and len(values) <= max(4, len(cells) / 2)
-        is_label = (_NAME.fullmatch(v) or (is_table and keeps_returning and _TWO_WORDS.fullmatch(v)) for v in values)
+        is_label = (_NAME.fullmatch(v) or (is_table and keeps_returning and _LABEL.fullmatch(v)) for v in values)
         if len(rows) > 1 and all(map(_TIME.search, cells)):
             odd[n] = "times"
-        elif len(rows) > 1 and all(map(number.fullmatch, cells[1:])):
+        elif (len(rows) > 1 or n > 2) and all(map(number.fullmatch, cells[len(rows) > 1 :])):
             odd[n] = "only numbers or ids"
-        elif (is_table or keeps_returning) and all(is_label):
+        elif values and (is_table or keeps_returning) and all(is_label):
             odd[n] = "what look like names or labels"
-    is_title = (
-        _NAME.fullmatch(c) or (_TWO_WORDS.fullmatch(c) and _KNOWN_NAMES & {*c.lower().split()}) for c in rows[0]
-    )
+    is_title = (_NAME.fullmatch(c) or (_LABEL.fullmatch(c) and _KNOWN_NAMES & {*c.lower().split()}) for c in rows[0])
     if odd or _KNOWN_NAMES & {*map(field_name, rows[0])} or (has_sentences and all(is_title)):
         cause = " and ".join(f"column {n} has {kind}" for n, kind in odd.items()) or f"{rows[0]!r:.100} could be one"
         text = max(columns.keys() - odd.keys(), default=len(columns))

@@ -135,21 +135,13 @@ class Row:
 
     @cached_property
     def _said(self) -> list[Utterance]:
-        """The query, after the turns that lead to it. Those may end with the query already."""
-        if not (name := self.layout.query):
-            return self._conversation()
-        cell = known.query_text(self.values, name, self.place)
-        if name in ("prompt", *EARLIER) and isinstance(turns := listed(cell), list):
-            cell = turns if name in EARLIER or (turns and all(isinstance(turn, str) for turn in turns)) else cell
-        if (items := known.messages_in(cell)) is None:
-            asked = [Utterance(known.text_of(cell, self.place), role="user")]
-        else:
-            asked = known.thread_of_list(items or [""], self.place)
-            if len(asked) > 1 and asked[-1].role == "assistant" and not (asked[-1].text or asked[-1].tools):
-                asked.pop()  # a transcript ends with "Assistant:"
+        """The query or the conversation, after the turns that lead to it. Those may end with the query already."""
+        name = self.layout.query
+        asked = self._query(name) if name else self._conversation()
         items = [turn for other in EARLIER if other != name for turn in _turns_among(self.values.get(other))]
-        earlier = known.thread_of_list(items, self.place) if items else []
-        for message in (*earlier, *asked):
+        is_led_to = items and asked and (name or self.field == "messages")  # beside a `dialogue`, it is a setting
+        earlier = known.thread_of_list(items, self.place) if is_led_to else []
+        for message in (*earlier, *(asked if name else asked[: bool(earlier)])):
             message.is_context = True
         if self._is_joined and (conversation := self._conversation()):
             if any(message.text == asked[-1].text for message in conversation):
@@ -158,7 +150,18 @@ class Row:
         before, own = ([message.text for message in part] for part in (earlier, asked))
         if before[-len(own) :] == own or before == own[: len(before)]:
             del earlier[-len(own) :]
-        return known.chained(asked[:1] + earlier + asked[1:] if asked[0].role == "system" else earlier + asked)
+        start = int(bool(earlier) and asked[0].role == "system")
+        return known.chained([*asked[:start], *earlier, *asked[start : start + 1]]) + asked[start + 1 :]
+
+    def _query(self, name: str) -> list[Utterance]:
+        cell = known.query_text(self.values, name, self.place)
+        if name in ("prompt", *EARLIER) and isinstance(turns := listed(cell), list):
+            cell = turns if name in EARLIER or (turns and all(isinstance(turn, str) for turn in turns)) else cell
+        if (items := known.messages_in(cell)) is None:
+            return [Utterance(known.text_of(cell, self.place), role="user")]
+        *asked, last = known.thread_of_list(items or [""], self.place)
+        is_cue = asked and last.role == "assistant" and not (last.text or last.tools)  # a closing "Assistant:"
+        return asked if is_cue else [*asked, last]
 
     @property
     def _is_joined(self) -> bool:
