@@ -1,5 +1,6 @@
 """What an algorithm is, and the built-in ones: REINFORCE, RLOO, GRPO and PPO."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -93,6 +94,11 @@ class Algorithm:
     """Whether `advantages` reads the reference's log-probabilities. If not, `learn` may work out fewer of them."""
     is_clipped = True
     """Whether the loss suits several passes over the same episodes."""
+
+    def __init_subclass__(cls) -> None:
+        """What a parent promised of its advantages need not hold for new ones."""
+        for name in ("compares_samples", "reads_reference") if "advantages" in vars(cls) else ():
+            setattr(cls, name, vars(cls).get(name, getattr(Algorithm, name)))
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """How much better than expected each action was: [episodes, actions]. It is called once a step."""
@@ -267,14 +273,18 @@ class CheckedAlgorithm:
         return loss
 
     def try_out(self, settings: TrainingSettings, device: torch.device) -> None:
-        """On made-up episodes, so that a user's faulty algorithm fails before anything slow. It leaves no trace."""
-        if self.stateful:
-            with undone([self.algorithm]):
-                shape = settings.batch * settings.samples, 3
-                old, rewards = -torch.rand(shape).to(device), torch.rand(shape[0], 1).double().to(device)
-                first = torch.zeros(shape, dtype=torch.long, device=device)
-                rollouts = Rollouts(first, first == 0, first, old, old, rewards, settings.samples, 0 * old)
-                self.loss(rollouts, self.advantages(rollouts), old.clone().requires_grad_())
+        """A copy of a user's algorithm meets made-up episodes, so that a fault shows before anything slow.
+
+        Not among several processes, where it might wait for the others.
+        """
+        if not self.stateful or processes.count() > 1:
+            return
+        with undone([]), users_code(f"algorithm {self._name}"):
+            spare, shape = copy.deepcopy(self), (settings.batch * settings.samples, 3)
+            old, rewards = -torch.rand(shape).to(device), torch.rand(shape[0], 1).double().to(device)
+            first = torch.zeros(shape, dtype=torch.long, device=device)
+            rollouts = Rollouts(first, first == 0, first, old, old, rewards, settings.samples, 0 * old)
+            spare.loss(rollouts, spare.advantages(rollouts), old.clone().requires_grad_())
 
 
 def _is_algorithm(thing: Any) -> bool:

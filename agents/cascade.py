@@ -1,12 +1,15 @@
-"""The cascade as a system that answers: retrieve, mask, rewrite."""
+"""A run's two agents, and the cascade as a system that answers: retrieve, mask, rewrite."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dialogym.agents.baselines import Baseline
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
@@ -18,12 +21,26 @@ from dialogym.models.masker import Masker
 from dialogym.models.meaning import Retriever
 from dialogym.models.responder import State
 from dialogym.models.tokens import encode, pad
-from dialogym.rewards.mix import Mix
+from dialogym.progress import Progress
+from dialogym.rewards.mix import Mix, Term
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import Resources
 
 Agents = tuple[Masker, AnyGenerator]
 _DRAFT = ("retrieved_query", "retrieved_response", "skeleton")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run whose folder has the corpus and every pretrained model."""
+
+    resources: Resources
+    terms: list[Term]
+    baseline: Baseline | None
+    """Set where the user passed a callable, and not a name."""
+    progress: Progress
+    algorithm: Any = None
+    """Likewise."""
 
 
 class Cascade:

@@ -16,9 +16,8 @@ from dialogym.agents import loop
 from dialogym.agents.algorithms import CheckedAlgorithm, Rollouts
 from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
-from dialogym.agents.cascade import Agents, save_trained, starting_agents
+from dialogym.agents.cascade import Agents, Run, save_trained, starting_agents
 from dialogym.agents.estimators import DRAWS, PolicyTerms, Recording, is_worthwhile, mask_terms, token_terms
-from dialogym.agents.preparation import Run
 from dialogym.agents.pretrained import trainable_copy
 from dialogym.agents.pretraining import rehearsal
 from dialogym.corpus.corpus import Corpus

@@ -379,7 +379,6 @@ class ReinforceSettings(StepSettings):
 class EvaluationSettings(EpisodeSettings, RunSettings): ...
 class TrainerSettings(ReinforceSettings, EvaluationSettings, TrainingSettings): ...
 class WeightTrainingSettings(_Clipping, WeightSettings, RunSettings): ...
-class TuningSettings(_Clipping, LanguageModelSettings, RunSettings): ...
 class PretrainerSettings(_Clipping, PretrainingSettings, CorpusSettings, RunSettings): ...
 # fmt: on
 
@@ -391,7 +390,12 @@ class CriticTrainingSettings(_Clipping, CriticSettings, RunSettings):
 
 
 class Settings(
-    TrainerSettings, RewardSettings, CriticTrainingSettings, WeightTrainingSettings, TuningSettings, PretrainerSettings
+    TrainerSettings,
+    RewardSettings,
+    CriticTrainingSettings,
+    WeightTrainingSettings,
+    LanguageModelSettings,
+    PretrainerSettings,
 ):
     """All the settings of a run."""
 

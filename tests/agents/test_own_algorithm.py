@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import dialogym
-from dialogym.agents.algorithms import Algorithm
+from dialogym.agents.algorithms import GRPO
 from dialogym.progress import Progress
 
 MINE = """
-from dialogym.agents.algorithms import Algorithm
+from dialogym import Algorithm
 
 def long(episodes):
     return [len(text) / 10 for text in episodes.responses]
@@ -89,7 +89,7 @@ def test_in_learn_it_lowers_the_reward(cli, tiny):
     assert gain("out") < -3
 
 
-class Fading(Algorithm):
+class Fading(dialogym.Algorithm):
     """It ignores the rewards and the advantages, and makes whatever was sampled likelier, ever less so."""
 
     stop_at = None
@@ -153,6 +153,11 @@ def test_a_faulty_one_is_refused_before_anything_is_opened(cli, command, name, m
     result = cli(command, "--algorithm", name, *(["--model", "never-opened"] if command == "learn" else []))
     assert (result.status, Path("runs").exists()) == (2, False)
     assert message in result.error
+
+
+def test_a_subclass_keeps_its_parents_promises_only_with_its_advantages():
+    own, same = type("Own", (GRPO,), {"advantages": Fading.advantages}), type("Same", (GRPO,), {"loss": Fading.loss})
+    assert (own.compares_samples, same.compares_samples) == (False, True)
 
 
 def test_what_is_no_algorithm_is_refused_from_python_and_by_sb3(cli):

@@ -13,7 +13,8 @@ import torch
 
 from dialogym.agents.algorithms import Algorithm, CheckedAlgorithm
 from dialogym.agents.baselines import Baseline, Groups, advantages, make_baseline
-from dialogym.agents.preparation import Run, check_language_model, check_response_weight, needs_response_weight, prepare
+from dialogym.agents.cascade import Run
+from dialogym.agents.pretraining import check_language_model, check_response_weight, needs_response_weight, prepare
 from dialogym.agents.reinforce import final_report, reinforce
 from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.cache import cached_corpus
@@ -53,7 +54,7 @@ from dialogym.settings import (
     stored_under,
 )
 
-PRETRAINED = tuple(f"pretrained/{name}" for name in ("vectors", "masker", "generator", "inverse", "judge", "matcher"))
+_PRETRAINED = tuple(f"pretrained/{name}" for name in ("vectors", "masker", "generator", "inverse", "judge", "matcher"))
 _NOT_IN_PRETRAINING = {"near_copy"}
 _TRIAL_QUERIES = 8
 
@@ -112,12 +113,6 @@ class Plan:
     """The parts to copy from `source`."""
     same_corpus: bool = False
 
-    def inherited(self, progress: Progress) -> Resources | None:
-        """The source's models with the new run's corpus, if the plan takes either from it."""
-        if self.source is None or not (self.models or self.same_corpus):
-            return None
-        return Resources(self.source, self.settings, progress, self.same_corpus)
-
 
 def make_plan(chosen: Mapping[str, Any], schema: type[Settings] = Settings) -> Plan:
     """What is taken over brings its settings along, so that `config.toml` describes the models that ran."""
@@ -147,20 +142,17 @@ def make_plan(chosen: Mapping[str, Any], schema: type[Settings] = Settings) -> P
                 f"To have {getattr(own, name)}, {'start a new run' if own.continue_from else 'add --from-scratch'}."
             )
         taken |= stored.of(PretrainingSettings)
-        models += [part for part in PRETRAINED if source.has(part)]
-        if source.has(critic_part(own.recipe)) and not changed(CriticSettings):
-            taken |= stored.of(CriticSettings)
-            models.append(critic_part(own.recipe))
-        if source.has(RESPONSE_WEIGHT) and not changed(WeightSettings):
-            taken |= stored.of(WeightSettings)
-            models.append(RESPONSE_WEIGHT)
+        models += [part for part in _PRETRAINED if source.has(part)]
+        for part, group in ((critic_part(own.recipe), CriticSettings), (RESPONSE_WEIGHT, WeightSettings)):
+            if source.has(part) and not changed(group):
+                taken |= stored.of(group)
+                models.append(part)
         if "generator" not in changed(LanguageModelSettings) and stored.generator != "lstm":
             taken |= stored.of(LanguageModelSettings)
             other_weight = changed(WeightSettings) or own.response_weight not in ("", stored.response_weight)
-            if own.continue_from or not (
-                changed(LanguageModelSettings) or (stored.generator == "rgrw" and other_weight)
-            ):
-                models += [LANGUAGE_MODEL] if source.has(LANGUAGE_MODEL) else []
+            is_outdated = changed(LanguageModelSettings) or (stored.generator == "rgrw" and other_weight)
+            if source.has(LANGUAGE_MODEL) and (own.continue_from or not is_outdated):
+                models.append(LANGUAGE_MODEL)
     settings = schema.resolve(inherited(source, taken, chosen), chosen)
     return Plan(settings, source, tuple(models), is_same_corpus(stored, settings, chosen))
 
@@ -174,13 +166,7 @@ def _continued_training(own: Settings, chosen: Mapping[str, Any]) -> dict[str, A
     # The steps and rates of Stable-Baselines3 mean something else here.
     groups: list[Any] = [RewardSettings, EpisodeSettings, VerdictSettings]
     groups += [] if source.command == "sb3" else [ReinforceSettings]
-    names = {
-        "seed",
-        "recipe",
-        "precision",
-        "frozen_precision",
-        *(name for group in groups for name in group.model_fields),
-    }
+    names = {"seed", "recipe", "precision", "frozen_precision"}.union(*(group.model_fields for group in groups))
     stored = stored_under(source.path / "config.toml", chosen)
     return inherited(source, {name: stored[name] for name in names & stored.keys()}, chosen)
 
@@ -211,8 +197,12 @@ def _checked_corpus(start: Launch, plan: Plan) -> Corpus:
         check_language_model(settings)
     if needs_response_weight(settings, has(LANGUAGE_MODEL)) and not has(RESPONSE_WEIGHT):
         check_response_weight(settings)
-    source = Resources(start.folder, settings) if start.folder.has("corpus") else plan.inherited(start.display)
-    corpus = source.corpus if source else cached_corpus(settings, progress=start.display)
+    if start.folder.has("corpus"):
+        corpus = Resources(start.folder, settings).corpus
+    elif plan.source and (plan.models or plan.same_corpus):  # in the vocabulary of its models
+        corpus = Resources(plan.source, settings, start.display, plan.same_corpus).corpus
+    else:
+        corpus = cached_corpus(settings, progress=start.display)
     _try_users_code(terms, baseline, corpus, settings)
     return corpus
 
@@ -240,12 +230,10 @@ def check_rewards(settings: Settings, terms: list[Term]) -> None:
 
 def _try_users_code(terms: list[Term], baseline: Baseline | None, corpus: Corpus, settings: Settings) -> None:
     """On one batch, in which other training pairs stand in for the retrieved pairs and the responses."""
-    own = [term for term in terms if term.reward is not None]
     rng, train = np.random.default_rng(0), corpus.split("train")
+    own = [term for term in terms if term.reward is not None] or (lambda each: rng.random(len(each)))
     examples = Examples(corpus, rng.choice(train, (_TRIAL_QUERIES, 2)), train)
-    core = CascadeBatch(
-        examples, Mix(own or (lambda episodes: rng.random(len(episodes)))), pick_device(settings.device)
-    )
+    core = CascadeBatch(examples, Mix(own), pick_device(settings.device))
     every = np.arange(_TRIAL_QUERIES)
     core.reset(every, examples.random_pairs(every, rng.random(len(every))), settings.samples)
     core.mask(torch.from_numpy(rng.random(core.keep.shape) < 0.5).to(core.device))

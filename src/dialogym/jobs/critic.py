@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.agents.preparation import cascade_samples
+from dialogym.agents.pretraining import cascade_samples
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.messages import CHOSEN
 from dialogym.corpus.records import Record, read_rows

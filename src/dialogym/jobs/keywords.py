@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.agents.preparation import check_response_weight
+from dialogym.agents.pretraining import check_response_weight
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import split_cased, tokenize

@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 
-from dialogym.agents.preparation import prepare
+from dialogym.agents.pretraining import prepare
 from dialogym.corpus.records import read_rows
 from dialogym.critics.choices import SCORES, rated
 from dialogym.critics.strong import StrongCritic, fit_strong_critic, wrong_replies

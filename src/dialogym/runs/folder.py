@@ -46,6 +46,8 @@ START = "start"
 SPENT = "spent"
 """Marks the checkpoints of a stage that has ended."""
 _LIBRARIES = ("torch", "gymnasium", "numpy", "tantivy", "sacrebleu", "chitchat-dataset")
+_FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing")
+"""The settings that shape no result, and so may change when a run is resumed."""
 
 
 @dataclass(frozen=True)
@@ -224,9 +226,6 @@ def fresh_path(command: str) -> Path:
     """An unused name under `runs/`."""
     stem = f"runs/{command}-{time.strftime('%Y%m%d-%H%M%S')}"
     return next(path for n in count(1) if not (path := Path(stem if n == 1 else f"{stem}-{n}")).exists())
-
-
-_FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing")
 
 
 def is_resumed(path: Path, resume: bool, has_out: bool, has_options: bool, progress: Progress) -> bool:

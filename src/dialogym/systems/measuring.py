@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from scipy.special import expit
 
-from dialogym.agents.preparation import ensure, train_judge
+from dialogym.agents.pretraining import ensure, train_judge
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.vocabulary import UNK
 from dialogym.critics.lstm import LstmCritic

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogym.agents.preparation import check_rgrw, ensure, new_rgrw
+from dialogym.agents.pretraining import check_rgrw, ensure, new_rgrw
 from dialogym.corpus.text import split_cased
 from dialogym.corpus.vocabulary import PAD
 from dialogym.models.hub import fetch_tokenizer

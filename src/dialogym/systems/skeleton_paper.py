@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.agents.assessment import LiveCheck
-from dialogym.agents.cascade import Cascade
-from dialogym.agents.preparation import Run, prepare
+from dialogym.agents.cascade import Cascade, Run
+from dialogym.agents.pretraining import prepare
 from dialogym.agents.reinforce import reinforce
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.skeletons import proxy_skeleton, skeleton_text

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.agents.preparation import ensure, ensure_matcher, ensure_retrieval, fit_vectors
-from dialogym.agents.pretraining import Pretraining
+from dialogym.agents.pretraining import Pretraining, ensure, ensure_matcher, ensure_retrieval, fit_vectors
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
 from dialogym.models.devices import autocast, seed_stage
