@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.corpus import NOTHING, Corpus
-from dialogym.corpus.neighbours import Neighbours
-from dialogym.corpus.skeletons import skeleton_text
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import END, PAD, UNK
+from dialogym.corpus.retrieval import Neighbours
+from dialogym.corpus.text import END, PAD, UNK, skeleton_text, tokenize
 from dialogym.errors import DialogymError
 from dialogym.models.language import Subwords
 from dialogym.models.tokens import apply_mask, encode, lengths, pad

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs.cascade_batch import CascadeBatch
 from dialogym.models.decoding import sample, search
 from dialogym.models.generators import AnyGenerator

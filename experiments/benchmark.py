@@ -53,8 +53,8 @@ def main(argv: Sequence[str] | None) -> None:
     if pairs < 2000:
         raise DialogymError("--pairs must be 2,000 or more.")
 
+    from dialogym.agents.settings import LearnSettings
     from dialogym.benchmarks import grpo_race, scale, skeletons, speed, trl_race, verdicts
-    from dialogym.jobs.learn_settings import LearnSettings
     from dialogym.runs.resources import Resources
 
     with display() as progress:

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from scipy import stats
 
-from dialogym.corpus.formats.rows import number_in
-from dialogym.corpus.skeletons import skeleton_text
-from dialogym.corpus.text import tokenize
+from dialogym.corpus.rows import number_in
+from dialogym.corpus.text import skeleton_text, tokenize
 from dialogym.critics.negatives import Negatives
 from dialogym.errors import DialogymError
 from dialogym.metrics.significance import bootstrap_interval, spearman

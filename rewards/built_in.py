@@ -16,9 +16,7 @@ from rapidfuzz.distance import LCSseq
 from sacrebleu import BLEU, CHRF
 from torch import Tensor, nn
 
-from dialogym.corpus.skeletons import proxy_skeleton
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import UNK, Vocabulary
+from dialogym.corpus.text import UNK, Vocabulary, proxy_skeleton, tokenize
 from dialogym.critics.base import Critic, log_share, unread_share
 from dialogym.critics.lstm import LstmCritic
 from dialogym.errors import DialogymError

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought, turns_of
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.text import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.models.devices import pick_device
 from dialogym.models.tokens import MOST_TOKENS, lengths, pad

@@ -8,18 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from dialogym.corpus import readers
 from dialogym.corpus.dialogues import turns_of
-from dialogym.corpus.formats.fields import CHATS, CHOSEN, PROMPTS, first_of
-from dialogym.corpus.formats.messages import listed, spelled_reply
-from dialogym.corpus.formats.rows import Row as Cells
+from dialogym.corpus.messages import CHOSEN, first_of, listed, spelled_reply
+from dialogym.corpus.records import read_rows
+from dialogym.corpus.rows import PROMPT_COLUMNS, Row
 from dialogym.errors import DialogymError
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField, columns_of
 from dialogym.rewards.mix import Mix
 
 _BATCH = 128
-_PROMPTS = ("query", "context", "prompt", *PROMPTS[2:], *CHATS)
 _OPTIONAL = ("references", "random_responses", "skeletons", "retrieved_queries", "retrieved_responses")
 
 
@@ -38,16 +36,14 @@ class Line:
     def parse(cls, place: str, value: Any) -> "Line":
         if not isinstance(value, dict):
             raise DialogymError(f'{place}: expected an object with "query" or "context", and "response".')
-        row = Cells(place, {name: cell for name, cell in value.items() if cell is not None})
+        row = Row(place, {name: cell for name, cell in value.items() if cell is not None})
         values = {name: cell for name, cell in row.values.items() if cell != "" or name == "response"}
-        if isinstance(listed(values.get("context")), str):
-            raise DialogymError(f'{place}: "context" must be a list of texts. Call one text "query".')
-        turns = turns_of(row.chat()) if row.field in _PROMPTS else []
+        turns = turns_of(row.chat()) if row.has_prompt else []
         if not turns or (row.field == "context" and not any(turns)):
             raise DialogymError(f'{place}: there is neither a "query" nor a "context" with a turn in it.')
         if spelled_reply(values.get("response")) or ("response" not in values and _has_reply(row)):
             values["response"] = row.thread()[-1].text
-        unset = {name: cell for name, cell in value.items() if cell is None and name.lower() not in _PROMPTS}
+        unset = {name: cell for name, cell in value.items() if cell is None and name.lower() not in PROMPT_COLUMNS}
         return cls(place, turns, values, row.columns("response", "context") | unset)
 
     def text(self, key: str) -> str:
@@ -74,7 +70,7 @@ class Line:
         return int(hashlib.sha256("\n".join(self.turns).encode()).hexdigest(), 16)
 
 
-def _has_reply(row: Cells) -> bool:
+def _has_reply(row: Row) -> bool:
     """An `answer` or the like is not taken for the reply to score: beside a prompt, it may be the key."""
     return bool(row.ending or first_of((*CHOSEN, "completion", "output", "reply"), row.values))
 
@@ -82,7 +78,7 @@ def _has_reply(row: Cells) -> bool:
 def read_responses(path: str, part: str = "all") -> list[Line]:
     """`-` is standard input. `part` may be `design`, a fixed third of the dialogues, or `report`, the others."""
     source = "standard input" if path == "-" else path
-    lines = [Line.parse(place, value) for place, value in readers.read_rows(path, (*_PROMPTS, "response"))]
+    lines = [Line.parse(place, value) for place, value in read_rows(path, (*PROMPT_COLUMNS, "response"))]
     lines = [line for line in lines if part == "all" or (line.dialogue_key % 3 == 0) == (part == "design")]
     if not lines:
         raise DialogymError(f"{source} is empty: it has no line to score{'' if part == 'all' else ' in that part'}.")

@@ -42,8 +42,9 @@ def test_score_prints_a_number_a_line_and_passes_the_earlier_turns(cli, run, wri
         {"query": "abc", "response": ""},
         {"context": ["a", "b", "abcd"], "response": ""},
         {"context": ["a"], "query": "ab", "response": ""},
+        {"context": "abcde", "response": ""},
     )
-    assert cli("score", file, "--run", run, "--reward", "mine.py:turns").out == "0.03\n2.04\n1.02\n"
+    assert cli("score", file, "--run", run, "--reward", "mine.py:turns").out == "0.03\n2.04\n1.02\n0.05\n"
     piped = cli("score", "-", "--run", run, "--reward", "length=2", stdin='{"query": "a", "response": "b c d"}')
     assert piped.out == "0.25\n"
 
@@ -61,7 +62,6 @@ def test_a_lines_score_does_not_depend_on_the_keys_of_others(cli, run, write):
         ({"response": "b"}, 'neither a "query" nor a "context"'),
         ({"query": "a", "reference": "c"}, '"response" is missing'),
         ({"query": "a", "response": 3, "reference": "c"}, '"response" must be text'),
-        ({"context": "a", "response": "b"}, '"context" must be a list'),
         ({"query": "a", "response": "b"}, "critic cannot be computed: it needs a reference"),
     ],
 )

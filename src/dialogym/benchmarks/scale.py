@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.neighbours import Neighbours, by_response, find_quadruples
 from dialogym.corpus.prepare import build_corpus
 from dialogym.corpus.readers import read_conversations
-from dialogym.corpus.retrieval import SimilarTurns, Words
+from dialogym.corpus.retrieval import Neighbours, SimilarTurns, Words, by_response, find_quadruples
 from dialogym.corpus.text import split_cased
 from dialogym.progress import Progress
 from dialogym.reports.display import PlainLines

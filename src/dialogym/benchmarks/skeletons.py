@@ -12,7 +12,7 @@ from dialogym.agents.cascade import load_trained
 from dialogym.agents.evaluation import Evaluation
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import QueryRetriever, Words, distinct, occurrences
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs.cascade_batch import Examples
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix

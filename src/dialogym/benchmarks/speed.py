@@ -15,13 +15,11 @@ import numpy as np
 from dialogym.agents.evaluation import Evaluation
 from dialogym.agents.pretraining import rehearsal
 from dialogym.agents.reinforce import Reinforce
+from dialogym.agents.settings import ENVIRONMENTS, Sb3Settings
 from dialogym.benchmarks.arithmetic import now, operations, peak
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.jobs.sb3_settings import ENVIRONMENTS, Sb3Settings
 from dialogym.metrics.significance import Estimate
-from dialogym.models.generators import AnyGenerator
-from dialogym.models.masker import Masker
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import Resources
@@ -96,8 +94,7 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
     `ours` trains the masker as well, and `alone` leaves it frozen as PPO does. `doubled` is `ours` with twice the
     batch and 1.5 times the rates. The checks of the gain are not timed.
     """
-    from dialogym.agents.sb3_training import Sb3Trainer
-    from dialogym.jobs.sb3 import agents_of, make_trainer
+    from dialogym.jobs.sb3 import Sb3Trainer
 
     settings, corpus = resources.settings, resources.corpus
     mix = Mix(settings.reward, resources)
@@ -105,7 +102,7 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
     evaluation = Evaluation(validation, mix, resources.second_critic, settings)
     start = evaluation.rewards(resources.masker, resources.lstm)
 
-    def race(name: str, trainer: Reinforce | Sb3Trainer, agents: tuple[Masker, AnyGenerator]) -> dict[str, Any]:
+    def race(name: str, trainer: Reinforce | Sb3Trainer) -> dict[str, Any]:
         progress.start(f"Time {name}", _CHECKS)
         seconds, curve = 0.0, []
         for check in range(1, _CHECKS + 1):
@@ -113,20 +110,16 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
             while trainer.episodes < episodes * check / _CHECKS:
                 trainer.step()
             seconds += time.perf_counter() - started
-            gain = Estimate.of(evaluation.rewards(*agents) - start)
+            gain = Estimate.of(evaluation.rewards(*trainer.agents) - start)
             curve.append({"seconds": seconds, "episodes": trainer.episodes, "gain": gain.mean, "error": gain.error})
             progress.advance()
         return {"episodes_a_second": trainer.episodes / seconds, "curve": curve}
 
     rates = {name: 1.5 * getattr(settings, name) for name in ("masker_rate", "generator_rate")}
     variants = {"ours": {}, "alone": {"masker_rate": 0.0}, "doubled": rates | {"batch": 2 * settings.batch}}
-    results = {}
-    for name, changes in variants.items():
-        ours = our_trainer(resources, mix, **changes)
-        results[name] = race(RACERS[name], ours, (ours.masker, ours.generator))
+    results = {name: race(RACERS[name], our_trainer(resources, mix, **changes)) for name, changes in variants.items()}
     chosen = settings.model_dump(include={"size", "seed", "recipe", "temperature"})
-    peer = make_trainer(resources, Sb3Settings.resolve(chosen), settings.reward)
-    results["ppo"] = race(RACERS["ppo"], peer, agents_of(peer, resources))
+    results["ppo"] = race(RACERS["ppo"], Sb3Trainer(resources, Sb3Settings.resolve(chosen), settings.reward))
     target, error = min((result["curve"][-1]["gain"], result["curve"][-1]["error"]) for result in results.values())
     for result in results.values():
         result["seconds_to_gain"] = _seconds_to(target, result["curve"]) if target > 2 * error else None

@@ -32,7 +32,7 @@ _CHART_HEIGHT = 4
 _AGENT_FIGURES = {"kl": "KL", "entropy": "entropy", "gradient_norm": "grad norm"}
 _SHORT_LABELS = _AGENT_FIGURES | {"cut_share": "cut off", "score": "points", "partner_score": "partner's"}
 _SHORT_LABELS |= {"partner_failed": "no partner", "agent_stopped": "context full"}
-_SHOWN_ELSEWHERE = ("reward", "check/", "episodes", "tied_groups", "loss")
+_SHOWN_ELSEWHERE = ("reward", "check/", "coverage/", "episodes", "tied_groups", "loss")
 _FEWEST_TURNS = 4
 _FRAME = (
     '<pre class="tex2jax_ignore mathjax_ignore" style="white-space: pre; overflow-x: auto; line-height: normal; '

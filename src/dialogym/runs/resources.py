@@ -9,10 +9,9 @@ import numpy as np
 
 from dialogym.corpus.cache import cached_corpus, cached_matches, cached_neighbours
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.neighbours import Neighbours, every_pair
-from dialogym.corpus.overlap import without_pairs_of
-from dialogym.corpus.retrieval import QueryRetriever
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.retrieval import Neighbours, QueryRetriever, every_pair
+from dialogym.corpus.splits import without_pairs_of
+from dialogym.corpus.text import Vocabulary
 from dialogym.critics.base import Critic
 from dialogym.critics.store import load_critic
 from dialogym.critics.strong import STRONG_WEIGHTS

@@ -1,1 +1,0 @@
-from dialogym.reports.terminal import episode_table  # noqa: F401
