@@ -16,7 +16,8 @@ from dialogym.corpus.text import split_cased
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import Parser, command
 from dialogym.reports.display import display
-from dialogym.reports.tables import number_table
+from dialogym.reports.summary import Table
+from dialogym.reports.tables import print_table
 from dialogym.reports.terminal import console, plain
 from dialogym.runs.folder import fresh_path
 from dialogym.settings import CorpusSettings, RunSettings, Settings, WeightSettings
@@ -71,11 +72,10 @@ def _coloured(words: list[str], weights: list[float]) -> Text:
 
 
 def _print(results: Mapping[str, Any], texts: int) -> None:
-    table = number_table(f"The top four words of {texts:,} texts", "", "precision", "recall", "F1", "95% interval")
-    for name, row in results.items():
-        figures = (f"{row[key]:.1f}" for key in ("precision", "recall", "f1"))
-        table.add_row(name, *figures, "{:.1f}–{:.1f}".format(*row["interval"]))
-    console().print(table)
+    cells = ("{precision:.1f}", "{recall:.1f}", "{f1:.1f}", "{interval[0]:.1f}–{interval[1]:.1f}")
+    rows = [[name, *(cell.format(**row) for cell in cells)] for name, row in results.items()]
+    heads = ["", "precision", "recall", "F1", "95% interval"]
+    print_table(Table(f"The top four words of {texts:,} texts", heads, rows))
 
 
 if __name__ == "__main__":

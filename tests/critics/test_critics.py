@@ -19,6 +19,7 @@ from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
 from dialogym.rewards import built_in
 
+BRIEF = {"steps": 2, "batch": 4, "test_queries": 6, "check_queries": 4}
 DIALOGUES = [["Do you like tea now, Bob?"], ["Do you like rain now, Jo?", "Yes, I love rain today!"], [""]]
 CANDIDATES = [["Yes, I love tea!", ""], ["So rain it is, Jo.", "tea " * 3000], ["No.", "你好"]]
 
@@ -116,7 +117,7 @@ def test_an_encoder_critic_learns_stands_alone_and_trains_agents(architecture, e
     torch.testing.assert_close(together, critic.score(DIALOGUES, CANDIDATES, chunk=1), atol=1e-3, rtol=0)
     assert not torch.allclose(together[1], critic.score([DIALOGUES[1][1:]], CANDIDATES[1:2])[0])  # it reads the context
 
-    trained = retrain(reward=["critic", "match=0"], critic=tmp_path / "critic", refresh_every=1)
+    trained = retrain(reward=["critic", "match=0"], critic=tmp_path / "critic", refresh_every=1, **BRIEF)
     assert trained["before"]["reward"] < 0
     assert not torch.allclose(load_critic(tmp_path / "out/refreshed-critic").score(DIALOGUES, CANDIDATES), together)
 
@@ -127,17 +128,8 @@ def test_a_real_encoder_trains(toy, tmp_path, cli):
         huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
     except huggingface_hub.errors.LocalEntryNotFoundError:  # only where the hub cannot be reached
         pytest.skip("the Hugging Face hub cannot be reached")
-    result = cli(
-        "critic",
-        "--encoder",
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "--size",
-        "smoke",
-        "--data",
-        *toy["data"],
-        "--out",
-        "c",
-    )
+    options = "--size", "smoke", "--data", *toy["data"]
+    result = cli("critic", "--encoder", "sentence-transformers/all-MiniLM-L6-v2", *options, "--out", "c")
     assert result.status == 0, result.error
     assert json.loads((tmp_path / "c/report.json").read_text())["beats_random"] > 0.8
 
@@ -152,7 +144,7 @@ def test_the_command_trains_an_lstm_against_a_runs_samples(cli, run, tmp_path):
 
 
 def test_a_refreshed_critic_does_not_judge_the_run(retrain):
-    assert retrain("a", refresh_every=1)["before"] == retrain("b")["before"]
+    assert retrain("a", refresh_every=1, **BRIEF)["before"] == retrain("b", **BRIEF)["before"]
 
 
 def test_mistakes_about_critics(cli, run, encoder, tmp_path, monkeypatch):

@@ -2,6 +2,8 @@ import json
 import math
 import re
 import shutil
+import subprocess
+import sys
 import tomllib
 from html.parser import HTMLParser
 
@@ -160,12 +162,12 @@ def test_the_page_opens_with_the_claims_and_their_plot_and_has_no_empty_column(c
     assert "dist-1" in rest and "human score" not in rest
 
 
-def test_a_file_of_responses_joins_the_tables_and_its_markup_stays_text(comparison, cli, tmp_path):
-    folder, markup = shutil.copytree(comparison, tmp_path / "copy"), "<script>alert(1)</script> [red]{{ 1 }}"
+def test_a_file_of_responses_joins_the_tables_and_its_markup_stays_text(comparison_of, cli, tmp_path):
+    folder, markup = comparison_of("ir"), "<script>alert(1)</script> [red]{{ 1 }}"
     rows = queries_of(folder)
     lines = (json.dumps({"query": row["query"], "response": row["reference"]}) for row in rows)
     (tmp_path / "perfect.jsonl").write_text("\ufeff" + "\r\n".join(lines))
-    (tmp_path / "odd.txt").write_text(f"{markup}\n" * len(rows))
+    (tmp_path / "odd.txt").write_text(f"{markup}\n" * (len(rows) - 1) + "\n\n\n")  # the last reply is empty
     result = cli("compare", "--out", folder, "--systems", "perfect.jsonl", r"$\x$<b>[i]=odd.txt")
     results, page = results_of(folder), Page((folder / "report.html").read_text())
     assert results["systems"]["perfect"]["bleu2"] == pytest.approx(100)
@@ -197,7 +199,8 @@ def test_a_mistake_is_named_and_changes_nothing(arguments, message, comparison, 
 
 
 def test_a_system_is_the_same_whatever_is_trained_beside_it(comparison, toy, tmp_path):
-    dialogym.compare(out=tmp_path / "alone", systems=["skp"], progress=Progress(), **toy)
+    brief = {"judge_steps": 1, "test_queries": 4}
+    dialogym.compare(out=tmp_path / "alone", systems=["skp"], progress=Progress(), **toy | brief)
     ours, theirs = (load_file(path / "pretrained/skp/weights.safetensors") for path in (tmp_path / "alone", comparison))
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
     assert not (tmp_path / "alone/pretrained/masker").exists()
@@ -211,8 +214,8 @@ def test_multiple_joins_the_skeletons_that_single_chooses_among(comparison):
     assert PAD not in single.workshop.corpus.vocabulary.ids(joined.split())
 
 
-def test_a_users_subclass_trains_weights_of_its_own(comparison, cli, tmp_path):
-    folder = shutil.copytree(comparison, tmp_path / "copy")
+def test_a_users_subclass_trains_weights_of_its_own(comparison_of, cli, tmp_path):
+    folder = comparison_of("seq2seq")
     (tmp_path / "idle.py").write_text(
         "from dialogym.systems.skeleton_paper import Seq2Seq\n"
         "class Idle(Seq2Seq):\n    def loss(self, batch):\n        return 0 * super().loss(batch)\n"
@@ -221,11 +224,11 @@ def test_a_users_subclass_trains_weights_of_its_own(comparison, cli, tmp_path):
     assert cli("chat", folder, "--system", "Idle", stdin="Hi\n").status == 0  # one's own code needs no --trust-code
     systems = results_of(folder)["systems"]
     assert systems["Idle"]["perplexity"] > 5 * systems["seq2seq"]["perplexity"]
-    assert tomllib.loads((folder / "config.toml").read_text())["systems"][-2:] == ["cas", "idle.py:Idle"]
+    assert tomllib.loads((folder / "config.toml").read_text())["systems"] == ["seq2seq", "idle.py:Idle"]
 
 
-def test_changed_word_vectors_measure_every_system_again(comparison, cli, tmp_path):
-    folder, averages = shutil.copytree(comparison, tmp_path / "copy"), []
+def test_changed_word_vectors_measure_every_system_again(comparison_of, cli, tmp_path):
+    folder, averages = comparison_of("ir", "skp"), []
     for vectors in ("yes 1 0\nno 1 0\nso 1 0\ntell 1 0", "yes 1 0\nno -1 0\nso 1 0\ntell -1 0"):
         (tmp_path / "vectors.txt").write_text(vectors)
         assert cli("compare", "--out", folder, "--word-vectors", "vectors.txt").status == 0
@@ -248,3 +251,12 @@ def test_table_1_names_the_systems_that_the_judge_puts_above_people(comparison):
     assert "above the human" not in next(tables(results)).caption
     results["systems"]["skp"]["intervals"]["critic"] = [1.1, 1.2]
     assert "The judge rates skp above the human responses" in next(tables(results)).caption
+
+
+@pytest.mark.slow
+def test_the_help_lists_the_systems_without_the_slow_libraries():
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import dialogym.experiments.compare as c"
+    )
+    shown = subprocess.check_output([sys.executable, "-c", f"{script}; c.main(['--help'])"], text=True).split()
+    assert "conkadi" in shown and not {"scipy.stats", "torch", "matplotlib"} & set(shown)

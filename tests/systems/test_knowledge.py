@@ -29,11 +29,10 @@ def linked(graph, query, most=9, stop_words=()):
     return [graph.describe(fact) for fact in graph.link(tokenize(query), most, stop_words)]
 
 
-@pytest.fixture(scope="module")
-def task(tmp_path_factory):
+def learn_task(folder):
     """Each head has a food and a home, of 40 each, and the query says which is wanted. No head is in two splits."""
-    folder, rng, triples = tmp_path_factory.mktemp("task"), random.Random(0), []
-    (folder / "chat").mkdir()
+    rng, triples = random.Random(0), []
+    (folder / "chat").mkdir(parents=True)
     for split, heads in (("train", range(600)), ("valid", range(600, 620)), ("test", range(620, 700))):
         facts = [(name, f"beast{head}", f"{name.lower()}{rng.randrange(40)}") for head in heads for name in ASKING]
         lines = (f"{ASKING[name][0].format(head)}\t{ASKING[name][1].format(tail)}" for name, head, tail in facts)
@@ -42,15 +41,22 @@ def task(tmp_path_factory):
     (folder / "graph.tsv").write_text("\n".join(map("\t".join, triples)))
     (folder / "stop.txt").write_text("what where does it in ? .")
     options = {"data": folder / "chat", "knowledge": folder / "graph.tsv", "stop_words": folder / "stop.txt"}
-    options |= {"size": "smoke", "generator_steps": 300, "transe_steps": 100, "test_queries": 160, "device": "cpu"}
-    results = dialogym.compare(out=folder / "out", systems=[*KNOWING, "seq2seq"], progress=Progress(), **options)
+    options |= {"size": "smoke", "generator_steps": 200, "pretraining_batch": 32, "transe_steps": 100, "beam": 1}
+    options |= {"judge_steps": 1, "test_queries": 4, "device": "cpu"}
+    dialogym.compare(out=folder / "out", systems=[*KNOWING, "seq2seq"], progress=Progress(), **options)
+
+
+@pytest.fixture(scope="module")
+def task(made_once):
+    folder = made_once("knowledge", learn_task)
+    results = json.loads((folder / "out/results.json").read_text())
     return SimpleNamespace(path=folder / "out", results=results, graph=folder / "graph.tsv")
 
 
 def accuracy(task, name):
-    rows = [json.loads(line) for line in (task.path / "queries.jsonl").read_text().splitlines()]
-    replies = open_system(task.path, name).respond([row["query"] for row in rows])
-    right = (tokenize(row["reference"])[-2] in tokenize(r["response"]) for row, r in zip(rows, replies, strict=True))
+    rows = [line.split("\t") for line in (task.path.parent / "chat/test.tsv").read_text().splitlines()]
+    replies = open_system(task.path, name).respond([query for query, _ in rows])
+    right = (tokenize(row[1])[-2] in tokenize(reply["response"]) for row, reply in zip(rows, replies, strict=True))
     return sum(right) / len(rows)
 
 
@@ -109,6 +115,7 @@ def test_without_a_graph_it_says_where_to_get_one(cli, tmp_path):
 @pytest.mark.slow
 def test_a_comparison_keeps_its_graph_and_refuses_a_changed_one(cli, toy_config, tmp_path):
     command = ["compare", "--config", toy_config, "--out", "out", "--knowledge", "graph.tsv", "--systems", "ir"]
+    command += ["--generator-steps", 2, "--judge-steps", 1, "--transe-steps", 2, "--test-queries", 4]
     graph_of(tmp_path, "IsA\ttea\tdrink\n")
     assert cli(*command).status == 0
     graph_of(tmp_path, "IsA\ttea\tplant\n")

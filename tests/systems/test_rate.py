@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from dialogym.systems.page import write_report
+from dialogym.systems.figures import results_of
 from dialogym.systems.ratings import Ratings
 from dialogym.systems.records import ComparisonFolder
 
 
 @pytest.fixture
-def folder(comparison, tmp_path):
-    return shutil.copytree(comparison, tmp_path / "rated")
+def folder(comparison_of):
+    return comparison_of("ir", "ir-rerank", "editvec", "cas-single")
 
 
 def lines_of(file):
@@ -31,7 +31,7 @@ def test_rating_is_blind_saved_at_once_and_resumed(folder, cli):
     rated = sorted((line["query"], name) for line in rest for name in line["systems"])
     assert rated == [(query, name) for query in (0, 1) for name in ("editvec", "human", "ir")]
     systems = json.loads((folder / "results.json").read_text())["systems"]
-    assert [systems[name]["human_score"] for name in ("ir", "editvec", "cas")] == [2, 2, None]
+    assert [systems[name]["human_score"] for name in ("ir", "editvec", "ir-rerank")] == [2, 2, None]
 
 
 def test_the_order_is_shuffled_for_each_query(folder):
@@ -61,13 +61,13 @@ def test_raters_files_merge_into_means_agreement_and_the_sign_test(folder, cli, 
     assert (test["first"], test["wins"], test["losses"], test["p"]) == ("human", 10, 0, pytest.approx(2 / 2**10))
 
 
-def test_ratings_decide_a_claim_that_the_critic_only_stood_in_for(folder):
-    opened = ComparisonFolder.open(folder)
+def test_ratings_decide_a_claim_that_the_critic_only_stood_in_for(comparison_of):
+    opened = ComparisonFolder.open(comparison_of("skp", "cas"))
     ratings = Ratings(opened)
     for query in range(25):
         ratings.add("one", query, ["cas-single"], 1 + query % 2)
         ratings.add("one", query, ["cas-multiple"], 4)
-    claims = {claim["claim"]: claim for claim in write_report(opened)["claims"]}
+    claims = {claim["claim"]: claim for claim in results_of(opened, opened.records())["claims"]}
     assert (claims["Single beats Multiple"]["basis"], claims["Single beats Multiple"]["verdict"]) == (
         "ratings",
         "did not hold",

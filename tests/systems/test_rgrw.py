@@ -217,7 +217,8 @@ def test_the_transformer_sees_neither_later_words_nor_padding():
 def test_the_study_writes_the_papers_tables(toy, tiny, tmp_path):
     names = ["ts2s", "copy", "rgrw", "rgrw-no-eda", "rgrw-no-rw", "rgrw-high"]
     models = {"rgrw_encoder": tiny.bert, "rgrw_decoder": tiny.gpt2, "systems": names}
-    results = dialogym.compare(out=tmp_path, study="rgrw", progress=Progress(), **toy | models | {"test_queries": 20})
+    brief = {"test_queries": 5, "judge_steps": 1, "weight_steps": 2, "tuning_steps": 2, "pretraining_batch": 32}
+    results = dialogym.compare(out=tmp_path, study="rgrw", progress=Progress(), **toy | models | brief)
     assert (results["failed"], results["relative_to"]) == ({}, ["ts2s", "copy"])
     assert results["systems"]["ts2s"]["relative"] + results["systems"]["copy"]["relative"] == pytest.approx(2)
     assert results["systems"]["copy"]["perplexity"] < 6

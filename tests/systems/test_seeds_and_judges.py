@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import dialogym
 from dialogym.critics.base import Critic
 from dialogym.progress import Progress
+from dialogym.systems.figures import results_of
 from dialogym.systems.page import write_report
 from dialogym.systems.records import ComparisonFolder
 
@@ -22,8 +22,8 @@ class Watching(Progress):
 
 
 @pytest.fixture
-def folder(comparison, tmp_path):
-    return shutil.copytree(comparison, tmp_path / "copy")
+def folder(comparison_of):
+    return comparison_of("cas", "skp")
 
 
 @pytest.fixture
@@ -39,13 +39,16 @@ def scored(monkeypatch):
     return pairs
 
 
-def test_seeds_are_added_for_some_systems_and_go_on_after_a_stop(folder, scored):
-    before = json.loads((folder / "results.json").read_text())["systems"]
+@pytest.mark.slow
+def test_seeds_are_added_for_some_systems_and_go_on_after_a_stop(toy, tmp_path, scored):
+    folder, brief = tmp_path / "out", toy | {"generator_steps": 6, "judge_steps": 2, "test_queries": 10}
+    before = dialogym.compare(out=folder, systems=["ir", "skp", "jnt"], progress=Progress(), **brief)["systems"]
+    scored.clear()
     with pytest.raises(KeyboardInterrupt):
         dialogym.compare(out=folder, systems=["ir", "skp"], seeds=3, progress=Watching(stop_at=2))
     results = dialogym.compare(out=folder, resume=True, progress=(shown := Watching()))
     assert [stage for stage in shown.stages if stage.startswith(("Train", "Fit"))] == ["Train skp"]
-    assert len(scored) == len(set(scored)) <= 2 * 60
+    assert len(scored) == len(set(scored)) <= 2 * 10
 
     systems, each = results["systems"], results["systems"]["skp"]["by_seed"]["perplexity"]
     assert [systems[name]["seeds"] for name in ("ir", "skp", "jnt")] == [None, 3, 1]
@@ -57,10 +60,8 @@ def test_seeds_are_added_for_some_systems_and_go_on_after_a_stop(folder, scored)
     assert len(dialogym.load(folder / "seeds/2", system="skp").respond(["Tea?"])) == 1
 
 
-def test_a_lead_that_another_seed_reverses_is_unclear(folder):
-    def verdict():
-        return next(c for c in write_report(opened)["claims"] if c["claim"] == "Single beats Multiple")
-
+def test_a_lead_that_another_seed_reverses_is_unclear(comparison_of):
+    folder = comparison_of("cas-single", "cas-multiple")
     opened = ComparisonFolder.open(folder)
     again = ComparisonFolder.create(folder / "seeds/1", opened.run.settings())
     records = {record.name: record for record in opened.records()}
@@ -68,11 +69,12 @@ def test_a_lead_that_another_seed_reverses_is_unclear(folder):
         for name, score in (("cas-single", single), ("cas-multiple", 0.5)):
             records[name].measures["critic"] = [score] * 60
             place.save(records[name])
-        assert (verdict()["by_critic"], verdict()["seeds"]) == wanted
+        (claim,) = results_of(opened, opened.records())["claims"]
+        assert (claim["claim"], claim["by_critic"], claim["seeds"]) == ("Single beats Multiple", *wanted)
 
 
 def test_two_judges_stand_side_by_side_and_none_scores_a_reply_twice(folder, run, scored, cli):
-    before, other = json.loads((folder / "results.json").read_text()), run / "pretrained/critic-guarded"
+    before, other = write_report(ComparisonFolder.open(folder)), run / "pretrained/critic-guarded"
     other = shutil.copytree(other, folder.parent / "other")
     result = cli("compare", "--out", folder, "--judge", other, "--also-judge", "own", "--judged-queries", 30)
     assert (result.status, "Train" in result.err, "Answer" in result.err) == (0, False, False)
@@ -92,7 +94,8 @@ def test_two_judges_stand_side_by_side_and_none_scores_a_reply_twice(folder, run
     assert (results["systems"], scored) == (before["systems"], [])
 
 
-def test_one_systems_failure_leaves_anothers_checkpoints(folder, cli, tmp_path):
+def test_one_systems_failure_leaves_anothers_checkpoints(comparison_of, cli, tmp_path):
+    folder = comparison_of("ir")
     (kept := folder / "checkpoints/train-rgrw/100").mkdir(parents=True)
     (tmp_path / "mine.py").write_text("import dialogym\nclass Mute(dialogym.System): pass")
     assert cli("compare", "--out", folder, "--systems", "mine.py:Mute").status == 2

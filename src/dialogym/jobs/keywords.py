@@ -11,9 +11,10 @@ import numpy as np
 from dialogym.agents.pretraining import check_response_weight
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.records import read_rows
 from dialogym.corpus.text import split_cased, tokenize
 from dialogym.errors import DialogymError
-from dialogym.files import json_lines, new_folder, read_json, read_text, write_json
+from dialogym.files import new_folder, read_json, write_json
 from dialogym.metrics.significance import Draws, Resampling
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.fitting import Batches, fit
@@ -96,7 +97,7 @@ def _transformer(corpus: Corpus, settings: Settings, progress: Progress) -> Tran
 def read_keywords(file: str) -> tuple[list[list[str]], list[list[str]]]:
     """Each text's words, and its keywords. Where the text is not split at its punctuation already, it is here."""
     rows = []
-    for place, value in json_lines(read_text(file), file):
+    for place, value in read_rows(file, ["text"]):
         if not isinstance(value, dict):
             raise DialogymError(f'{place}: expected an object with "text" and "keywords".')
         row = Line(place, [], {key.strip().lower(): item for key, item in value.items()})

@@ -1,8 +1,10 @@
 """The interface of a compared system, and the recording of what a system, or a file of its responses, answers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import starmap
+from pathlib import Path
 from pkgutil import resolve_name
 from statistics import median
 from timeit import timeit
@@ -11,9 +13,10 @@ from typing import Any
 import torch
 
 from dialogym.agents.evaluation import SkeletonTest
+from dialogym.corpus.records import read_rows
+from dialogym.corpus.sources import Source
 from dialogym.corpus.text import fingerprint
 from dialogym.errors import DialogymError
-from dialogym.files import json_lines, read_text
 from dialogym.models.cascade import Masker
 from dialogym.plugins import load_class
 from dialogym.rewards.files import Line
@@ -117,29 +120,24 @@ def record_system(entry: Entry, system: System, queries: Queries) -> SystemRecor
 
 def record_file(entry: Entry, queries: Queries, queries_file: object) -> SystemRecord:
     """JSON Lines with `query` and `response` in any order, or plain lines in the order of the queries."""
-    text = read_text(entry.source)
     if entry.source.lower().endswith(".txt"):
-        lines = text.split("\n")
-        responses = [line.strip() for line in lines[: len(queries)]]
-        count = max(len(text.rstrip().split("\n")), min(len(text.removesuffix("\n").split("\n")), len(queries)))
-        if count != len(queries):
+        responses = [line.strip() for _, line in Source(Path(entry.source)).raw_lines()]
+        while len(responses) > len(queries) and not responses[-1]:
+            responses.pop()
+        if (count := len(responses)) != len(queries):
             raise DialogymError(f"{entry.source} has {count} lines, but {queries_file} has {len(queries)} queries.")
     else:
-        rows = [Line.parse(place, value) for place, value in json_lines(text, entry.source)]
-        responses = _matched(rows, queries, f"{entry.source} has no response to a query of {queries_file}")
+        responses = list(_matched(entry.source, queries, queries_file))
     return SystemRecord(entry.name, entry.source, [{"response": response} for response in responses])
 
 
-def _matched(rows: list[Line], queries: Queries, missing: str) -> list[str]:
+def _matched(file: str, queries: Queries, queries_file: object) -> Iterator[str]:
     """A query that comes twice takes its responses in turn; one response serves every copy."""
     exact: dict[str, list[str]] = {}
-    for row in rows:
+    for row in starmap(Line.parse, read_rows(file, ["response"])):
         exact.setdefault(row.turns[-1].strip(), []).append(row.text("response"))
     loose = {fingerprint(query): found for query, found in exact.items()}
-    responses = []
     for line, query in enumerate((row["query"] for row in queries), 1):
-        found = exact.get(query) or loose.get(fingerprint(query))
-        if not found:
-            raise DialogymError(f"{missing}, line {line}: {query!r}.")
-        responses.append(found.pop(0) if len(found) > 1 else found[0])
-    return responses
+        if not (found := exact.get(query) or loose.get(fingerprint(query))):
+            raise DialogymError(f"{file} has no response to a query of {queries_file}, line {line}: {query!r}.")
+        yield found.pop(0) if len(found) > 1 else found[0]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from dialogym.reports.summary import copies_left_out
-from dialogym.reports.tables import number_table
+from dialogym.reports.summary import Table, copies_left_out
+from dialogym.reports.tables import print_table
 from dialogym.reports.terminal import console, plain
 from dialogym.systems.settings import RGRW_RIVALS
 
@@ -23,14 +23,7 @@ _COLUMNS = {
 _INDENT = 2 * "\N{NO-BREAK SPACE}"
 
 
-class PaperTable(NamedTuple):
-    title: str
-    heads: list[str]
-    rows: list[list[str]]
-    caption: str = ""
-
-
-def tables(results: Results) -> Iterator[PaperTable]:
+def tables(results: Results) -> Iterator[Table]:
     """A figure that no system has, such as the human score before any rating, gets no column."""
     for table in _full_tables(results):
         kept = [place for place in range(len(table.heads)) if any(row[place] for row in table.rows)]
@@ -41,12 +34,9 @@ def tables(results: Results) -> Iterator[PaperTable]:
 
 def print_tables(results: Results) -> None:
     screen = console()
-    for title, heads, rows, caption in tables(results):
-        table = number_table(title, *heads)
-        table.collapse_padding = True
-        for row in rows:
-            table.add_row(*map(plain, row))
-        screen.print(table, plain(caption, "dim"), "", sep="\n")
+    for table in tables(results):
+        print_table(table._replace(caption=""))
+        screen.print(plain(table.caption, "dim"), "", sep="\n")
     for remark in remarks(results):
         screen.print(plain(remark, "bold red"))
 
@@ -56,7 +46,7 @@ def remarks(results: Results) -> list[str]:
     return [f"The system {name} failed: {cause}" for name, cause in results["failed"].items()] + warnings
 
 
-def _full_tables(results: Results) -> Iterator[PaperTable]:
+def _full_tables(results: Results) -> Iterator[Table]:
     systems, everyone = results["systems"], results["systems"] | {"human": results["human"]}
     judges = _judges(results)
     heads = {key: Path(name).name for key, name in judges.items()} if len(judges) > 1 else {}
@@ -87,7 +77,7 @@ def _full_tables(results: Results) -> Iterator[PaperTable]:
         yield _claims(results)
 
 
-def _rgrw_tables(results: Results) -> Iterator[PaperTable]:
+def _rgrw_tables(results: Results) -> Iterator[Table]:
     systems = results["systems"]
     variants = {name: row for name, row in systems.items() if name.startswith("rgrw-")}
     main = {name: row for name, row in systems.items() if name not in variants}
@@ -143,9 +133,9 @@ def _judges(results: Results) -> dict[str, str]:
     return {key: judge["name"] for key, judge in results["judges"].items()}
 
 
-def _figures(title: str, rows: Rows, figures: Sequence[str], caption: str, heads: Mapping[str, str] = {}) -> PaperTable:
+def _figures(title: str, rows: Rows, figures: Sequence[str], caption: str, heads: Mapping[str, str] = {}) -> Table:
     cells = [[name, *(_cell(row, figure) for figure in figures)] for name, row in rows.items()]
-    return PaperTable(title, ["", *(heads.get(figure) or _COLUMNS[figure][0] for figure in figures)], cells, caption)
+    return Table(title, ["", *(heads.get(figure) or _COLUMNS[figure][0] for figure in figures)], cells, caption)
 
 
 def _cell(row: Mapping[str, Any], figure: str) -> str:
@@ -155,7 +145,7 @@ def _cell(row: Mapping[str, Any], figure: str) -> str:
     return f"{row[figure]:.{digits}f}\N{NO-BREAK SPACE}±{(high - low) / 2:.{digits}f}"
 
 
-def _costs(systems: Rows) -> PaperTable:
+def _costs(systems: Rows) -> Table:
     def number(value: float | None, scale: int = 1) -> str:
         return "" if value is None else f"{value * scale:,.0f}"
 
@@ -171,10 +161,10 @@ def _costs(systems: Rows) -> PaperTable:
         "The time is the median for one query alone, retrieval included."
     )
     heads = ["", "seeds", "pairs", "updates", "of them RL", "of helpers", "ms a reply", "length"]
-    return PaperTable("Budgets", heads, rows, " ".join([caption, *dict.fromkeys(notes)]))
+    return Table("Budgets", heads, rows, " ".join([caption, *dict.fromkeys(notes)]))
 
 
-def _sign_tests(ratings: Mapping[str, Any]) -> PaperTable:
+def _sign_tests(ratings: Mapping[str, Any]) -> Table:
     tests = [test for test in ratings["sign_tests"] if "human" not in (test["first"], test["second"])]
     tests = [test for test in tests if test["first"] == tests[0]["first"]] or ratings["sign_tests"]
     cells = ("{first} against {second}", "{wins}", "{losses}", "{ties}", "{p:.2g}")
@@ -186,7 +176,7 @@ def _sign_tests(ratings: Mapping[str, Any]) -> PaperTable:
         f"Raters: {len(ratings['raters'])}. Rated queries: {rated}. Their agreement {agreement}. "
         "results.json has the test of every two systems."
     )
-    return PaperTable("Sign tests of the best rated system", ["", "wins", "losses", "ties", "p"], rows, caption)
+    return Table("Sign tests of the best rated system", ["", "wins", "losses", "ties", "p"], rows, caption)
 
 
 def claim_text(claim: Mapping[str, Any]) -> str:
@@ -196,7 +186,7 @@ def claim_text(claim: Mapping[str, Any]) -> str:
     return claim["claim"] + (f" ({'; '.join(notes)})" if notes else "")
 
 
-def _claims(results: Results) -> PaperTable:
+def _claims(results: Results) -> Table:
     def evidence(outcome: Mapping[str, Any]) -> Iterator[list[str]]:
         for label, lead in outcome["evidence"].items():
             low, high = lead["interval"]
@@ -213,4 +203,4 @@ def _claims(results: Results) -> PaperTable:
         "A claim held if every paired difference's 95% interval is above zero, and did not if one is below. A claim "
         f"that rests on people's ratings is untested until there are some. {coverage(results)}"
     )
-    return PaperTable("The papers' claims", ["", "result"], rows, caption)
+    return Table("The papers' claims", ["", "result"], rows, caption)

@@ -1,3 +1,0 @@
-"""Moved; this goes when its importers have followed."""
-
-from dialogym.systems.records import ComparisonFolder  # noqa: F401

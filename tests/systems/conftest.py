@@ -1,0 +1,24 @@
+import shutil
+import tomllib
+
+import pytest
+import tomli_w
+
+from dialogym.systems.settings import parse_systems
+
+
+@pytest.fixture
+def comparison_of(comparison, tmp_path):
+    """A copy of the shared comparison with only some of its systems, since a report's time goes with their number."""
+
+    def copy(*names):
+        folder = shutil.copytree(comparison, tmp_path / "copy")
+        kept = {"human", *(entry.name for entry in parse_systems(list(names)))}
+        for file in folder.glob("systems/*.json"):
+            if file.stem not in kept:
+                file.unlink()
+        settings = tomllib.loads((folder / "config.toml").read_text())
+        (folder / "config.toml").write_text(tomli_w.dumps(settings | {"systems": list(names)}))
+        return folder
+
+    return copy
