@@ -2,19 +2,17 @@
 
 from typing import Any
 
-from dialogym.agents.cascade import load_trained, starting_agents
+from dialogym.agents.cascade import Run, load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation, SkeletonTest
-from dialogym.agents.preparation import Run
 from dialogym.critics.training import measure_critic
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_json
+from dialogym.models.cascade import Masker
 from dialogym.models.devices import seed_stage
-from dialogym.models.generators import AnyGenerator
-from dialogym.models.masker import Masker
 from dialogym.reports.pages import Report
-from dialogym.rewards.mix import Mix, trains_on
-from dialogym.rewards.watch import Watch
+from dialogym.rewards.mix import Mix, Watch, trains_on
+from dialogym.runs.resources import AnyGenerator
 from dialogym.verdict.contrast import Sign
 from dialogym.verdict.opinion import add_opinion
 from dialogym.verdict.outcome import Outcome

@@ -12,19 +12,17 @@ from torch import Tensor
 from dialogym.agents.baselines import Baseline
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_masker, play_search
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_masker, play_search
+from dialogym.models.cascade import Masker
 from dialogym.models.decoding import search
-from dialogym.models.generators import AnyGenerator, load_generator, subwords_of
 from dialogym.models.language import TextResponder
-from dialogym.models.masker import Masker
 from dialogym.models.meaning import Retriever
-from dialogym.models.responder import State
+from dialogym.models.network import State
 from dialogym.models.tokens import encode, pad
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix, Term
 from dialogym.runs.folder import START, RunFolder
-from dialogym.runs.resources import Resources
+from dialogym.runs.resources import AnyGenerator, Resources, load_generator, subwords_of
 
 Agents = tuple[Masker, AnyGenerator]
 _DRAFT = ("retrieved_query", "retrieved_response", "skeleton")

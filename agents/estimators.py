@@ -12,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from dialogym.corpus.vocabulary import END
-from dialogym.envs.cascade_batch import CascadeBatch
-from dialogym.envs.play import play_choices, start_generator
+from dialogym.corpus.text import END
+from dialogym.envs.cascade_batch import CascadeBatch, play_choices, start_generator
+from dialogym.models.cascade import Generator
 from dialogym.models.decoding import draw
-from dialogym.models.generator import Generator
 from dialogym.models.lstm_steps import Stepper
-from dialogym.models.responder import BANNED
+from dialogym.models.network import BANNED
 from dialogym.models.tokens import with_end
 
 COMMON_WORDS = 512

@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.corpus.neighbours import proxy_labels
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.retrieval import proxy_labels
+from dialogym.corpus.text import PAD, tokenize
 from dialogym.critics.base import Critic, log_share
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_generator, play_masker, play_responses, play_search, start_generator
+from dialogym.envs.cascade_batch import (
+    CascadeBatch,
+    Examples,
+    play_generator,
+    play_masker,
+    play_responses,
+    play_search,
+    start_generator,
+)
 from dialogym.metrics.significance import Estimate
 from dialogym.metrics.wording import (
     corpus_bleu,
@@ -26,15 +32,14 @@ from dialogym.metrics.wording import (
     skeleton_figures,
     unique_share,
 )
+from dialogym.models.cascade import Masker
 from dialogym.models.devices import autocast
-from dialogym.models.generators import AnyGenerator
 from dialogym.models.language import Subwords
-from dialogym.models.masker import Masker
 from dialogym.models.tokens import lengths
 from dialogym.progress import SILENT, Progress
-from dialogym.rewards.builtin.critic import critic_scores
+from dialogym.rewards.built_in import critic_scores
 from dialogym.rewards.mix import Mix
-from dialogym.runs.resources import Resources
+from dialogym.runs.resources import AnyGenerator, Resources
 from dialogym.settings import EvaluationSettings
 from dialogym.verdict.outcome import Outcome
 from dialogym.verdict.pairing import CONVERSATION

@@ -7,9 +7,8 @@ from torch import nn
 
 from dialogym.envs.task import Task
 from dialogym.errors import DialogymError
-from dialogym.models.generator import Generator
-from dialogym.models.masker import Masker
-from dialogym.models.store import Network
+from dialogym.models.cascade import Generator, Masker
+from dialogym.models.network import Network
 
 N = TypeVar("N", bound=Network)
 

@@ -14,29 +14,24 @@ from torch import Tensor
 from dialogym import processes
 from dialogym.corpus.cache import cached_neighbours
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.neighbours import Neighbours, proxy_labels
-from dialogym.corpus.skeletons import skeleton_text
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.retrieval import Neighbours, proxy_labels
+from dialogym.corpus.text import PAD, skeleton_text, tokenize
 from dialogym.critics.base import Critic
-from dialogym.critics.bitext import train_response_weight
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import new_critic, training_of
 from dialogym.critics.training import CriticTraining, new_lstm_critic
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_generator, play_masker
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_generator, play_masker
 from dialogym.errors import DialogymError, import_extra
+from dialogym.models.cascade import Generator, Masker, skeleton_loss
 from dialogym.models.causal import CausalLm
 from dialogym.models.devices import autocast, seed_stage, uniform
 from dialogym.models.fitting import Batches, fit
-from dialogym.models.generator import Generator
 from dialogym.models.hub import fetch, fetch_tokenizer
 from dialogym.models.language import TextResponder
-from dialogym.models.masker import Masker, skeleton_loss
 from dialogym.models.meaning import train_matcher
-from dialogym.models.response_weight import ResponseWeight
+from dialogym.models.network import Network
+from dialogym.models.response_weight import ResponseWeight, train_response_weight
 from dialogym.models.rgrw import Rgrw
-from dialogym.models.store import Network
 from dialogym.models.tokens import apply_mask, lengths
 from dialogym.models.word_vectors import VECTOR_NORM, WordVectors
 from dialogym.processes import by_first

@@ -21,24 +21,28 @@ from dialogym.agents.estimators import DRAWS, PolicyTerms, Recording, is_worthwh
 from dialogym.agents.pretrained import trainable_copy
 from dialogym.agents.pretraining import rehearsal
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD
 from dialogym.critics.base import Critic
 from dialogym.critics.sense import training_of
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import choose_mask, play_generator, play_masker, start_generator
+from dialogym.envs.cascade_batch import (
+    CascadeBatch,
+    Examples,
+    choose_mask,
+    play_generator,
+    play_masker,
+    start_generator,
+)
 from dialogym.errors import DialogymError
 from dialogym.files import digest
+from dialogym.models.cascade import Generator, Masker
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, rate_groups
-from dialogym.models.generator import Generator
-from dialogym.models.generators import AnyGenerator
-from dialogym.models.masker import Masker
 from dialogym.models.state import load_state, state_of
 from dialogym.models.tokens import with_end
 from dialogym.rewards.mix import Mix, Scores
 from dialogym.runs.checkpoints import Checkpoints, Stateful
 from dialogym.runs.folder import START
-from dialogym.runs.resources import Resources
+from dialogym.runs.resources import AnyGenerator, Resources
 from dialogym.settings import Settings, TrainerSettings
 
 _CPU_TOKENS = 192

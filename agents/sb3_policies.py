@@ -8,11 +8,10 @@ from torch import Tensor, nn
 
 from dialogym.agents.estimators import mask_terms
 from dialogym.agents.pretrained import pretrained_agent, task_of, trainable_copy
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.errors import DialogymError, import_extra
-from dialogym.models.generator import Generator
-from dialogym.models.masker import Masker
-from dialogym.models.store import Network
+from dialogym.models.cascade import Generator, Masker
+from dialogym.models.network import Network
 from dialogym.models.tokens import trim
 
 if not TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.text import Vocabulary
 from dialogym.models.network import Network
 from dialogym.models.tokens import MOST_TOKENS
 

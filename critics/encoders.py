@@ -14,8 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy,
 
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import Index
-from dialogym.corpus.text import fingerprint, join, tokenize
-from dialogym.corpus.vocabulary import END, UNK, Vocabulary
+from dialogym.corpus.text import END, UNK, Vocabulary, fingerprint, join, tokenize
 from dialogym.critics.base import Critic, Dialogues, WordCritic, paired, unread_share, with_other_rows
 from dialogym.critics.settings import CriticCommandSettings
 from dialogym.critics.training import Negatives, dialogues_of, fit_critic

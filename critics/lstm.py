@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD, Vocabulary
+from dialogym.corpus.text import END, PAD, Vocabulary
 from dialogym.critics.base import Dialogues, WordCritic, unread_share, with_other_rows
 from dialogym.models.network import BiEncoder, by_length, soft_unit
 from dialogym.models.tokens import MOST_TOKENS, encode, first_occurrences, lengths, pad

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import END, PAD, UNK, Vocabulary
+from dialogym.corpus.text import END, PAD, UNK, Vocabulary, tokenize
 from dialogym.critics.base import Critic, Dialogues, WordCritic, log_share, unread_share, with_other_rows
 from dialogym.critics.training import CriticTraining, dialogues_of, new_lstm_critic
 from dialogym.models.hub import fetch

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import Index
-from dialogym.corpus.text import SENTENCE_ENDS, fingerprint, join, split_cased, tokenize
-from dialogym.corpus.vocabulary import UNK
+from dialogym.corpus.text import SENTENCE_ENDS, UNK, fingerprint, join, split_cased, tokenize
 from dialogym.critics.base import Critic, log_share
 from dialogym.critics.lstm import LstmCritic
 from dialogym.models.fitting import Batches, fit

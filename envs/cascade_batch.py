@@ -13,10 +13,15 @@ from dialogym.corpus.corpus import NOTHING, Corpus
 from dialogym.corpus.retrieval import Neighbours
 from dialogym.corpus.text import END, PAD, UNK, skeleton_text, tokenize
 from dialogym.errors import DialogymError
-from dialogym.models.language import Subwords
-from dialogym.models.tokens import apply_mask, encode, lengths, pad
+from dialogym.models.cascade import Masker
+from dialogym.models.decoding import sample, search
+from dialogym.models.language import Subwords, TextResponder
+from dialogym.models.lstm_steps import Stepper, for_decoding
+from dialogym.models.network import Responder, State
+from dialogym.models.tokens import apply_mask, encode, lengths, pad, with_end
 from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix, Scores
+from dialogym.runs.resources import AnyGenerator
 
 
 @dataclass(frozen=True)
@@ -228,3 +233,86 @@ class CascadeBatch:
             responses=responses,
             response_ids=own_ids if self.subwords else None,
         )
+
+
+# Dropping finished rows saves work, but a GPU has to be waited for to learn which they are.
+# `Stepper.follow` counts on the CPU's dropping them at once.
+_DROP_EVERY = {"cpu": 1, "cuda": 8}
+
+
+def choose_mask(logits: Tensor, noise: Tensor | None) -> Tensor:
+    """Which words to keep, for uniform `noise` shaped like the logits."""
+    return logits > 0 if noise is None else noise < logits.sigmoid()
+
+
+@torch.no_grad()
+def play_masker(core: CascadeBatch, masker: Masker, noise: Tensor | None, slots: Tensor | slice = slice(None)) -> None:
+    """Finish the masking phase. `slots` must hold every slot that is in it; `noise` is [all slots, noise_width]."""
+    logits = masker(core.query[slots], core.retrieved_query[slots], core.retrieved_response[slots])
+    keep = torch.zeros_like(core.keep)
+    keep[slots] = choose_mask(logits, None if noise is None else noise[slots, : core.max_length])
+    core.mask(keep)
+
+
+def start_generator(core: CascadeBatch, generator: AnyGenerator, slots: Tensor | None = None, repeats: int = 1) -> Any:
+    """Its own kind of `State`, after the queries and skeletons. With `repeats` slots to a query, that is read once."""
+    if isinstance(generator, TextResponder):
+        episodes = core.episodes(slots)
+        return generator.start_from(episodes.queries, episodes.skeletons, repeats)
+    rows = slice(None) if slots is None else slots
+    return generator.start(core.query[rows][::repeats], core.skeleton[rows], repeats)
+
+
+@torch.no_grad()
+def play_generator(
+    core: CascadeBatch,
+    generator: AnyGenerator,
+    noise: Tensor | None,
+    temperature: float = 1.0,
+    slots: Tensor | None = None,
+    repeats: int = 1,
+) -> None:
+    """Play the response phase, token by token. `slots` must hold every slot that is in it."""
+
+    def choose(logits: Tensor, live: Tensor, position: int) -> Tensor:
+        return logits.argmax(-1) if noise is None else sample(logits, noise[live, position])
+
+    state = start_generator(core, generator, slots, repeats)
+    play_choices(core, for_decoding(generator, temperature), state, choose, temperature, slots)
+
+
+@torch.no_grad()
+def play_choices(
+    core: CascadeBatch,
+    generator: Responder | Stepper,
+    state: State,
+    choose: Callable[[Tensor, Tensor, int], Tensor],
+    temperature: float,
+    slots: Tensor | None = None,
+) -> None:
+    """The same from a first `state`. `choose` gets the logits, their slots and the position, and gives the tokens."""
+    live = torch.arange(len(core), device=core.device) if slots is None else slots
+    actions = torch.full_like(core.response, END)
+    tokens, ended = torch.full_like(live, END), torch.zeros_like(live, dtype=torch.bool)
+    for position in range(core.response_length):
+        logits, state = generator.step(state, tokens, position == 0, temperature)
+        actions[live, position] = tokens = choose(logits, live, position)
+        ended |= tokens == END
+        if (position + 1) % _DROP_EVERY[core.device.type] == 0 and ended.any():
+            going = (~ended).nonzero().squeeze(1)
+            if not len(going):
+                break
+            live, tokens, ended, state = live[going], tokens[going], ended[going], state.select(going)
+    core.write(actions)
+
+
+def play_responses(core: CascadeBatch, responses: Tensor) -> None:
+    """Play the response phase with given responses: [slots, response_length]."""
+    core.write(with_end(responses))
+
+
+@torch.no_grad()
+def play_search(core: CascadeBatch, generator: AnyGenerator, beam: int, repeats: bool) -> None:
+    """Play the response phase with the best responses that a beam search finds."""
+    found = search(generator, start_generator(core, generator), len(core), beam, core.response_length, repeats)
+    play_responses(core, found.responses[:, 0])

@@ -6,9 +6,8 @@ import numpy as np
 from gymnasium import spaces
 from torch import Tensor
 
-from dialogym.envs.response import ResponseTask
+from dialogym.envs.one_agent import ResponseTask, SkeletonMaskTask
 from dialogym.envs.single import METADATA, row_of
-from dialogym.envs.skeleton_mask import SkeletonMaskTask
 from dialogym.envs.task import Observation, Task
 from dialogym.envs.two_players import TwoPlayerEnv
 

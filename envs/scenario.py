@@ -9,12 +9,11 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from dialogym.arguments import parse_call
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue, Message, as_dialogue, swapped
 from dialogym.corpus.prompts import read_prompts
 from dialogym.envs import full_id
 from dialogym.errors import DialogymError
-from dialogym.plugins import describe_failure, load_class, made
+from dialogym.plugins import describe_failure, load_class, made, parse_call
 
 AGENT, PARTNER = "agent", "partner"
 END = "<end>"

@@ -3,8 +3,8 @@
 from gymnasium import spaces
 from torch import Tensor
 
+from dialogym.envs.one_agent import SkeletonMaskTask
 from dialogym.envs.single import DialogueEnv
-from dialogym.envs.skeleton_mask import SkeletonMaskTask
 from dialogym.envs.vector import DialogueVectorEnv
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dialogym.agents.settings import Sb3Group
-from dialogym.arguments import split_names
 from dialogym.errors import DialogymError
 from dialogym.experiments._command import RUN_GROUPS, Parser, command
+from dialogym.plugins import split_names
 from dialogym.reports.display import display
 from dialogym.reports.tables import number_table
 from dialogym.reports.terminal import console, plain

@@ -10,7 +10,7 @@ from scipy import stats
 
 from dialogym.corpus.rows import number_in
 from dialogym.corpus.text import skeleton_text, tokenize
-from dialogym.critics.negatives import Negatives
+from dialogym.critics.training import Negatives
 from dialogym.errors import DialogymError
 from dialogym.metrics.significance import bootstrap_interval, spearman
 from dialogym.progress import SILENT, Progress

@@ -28,7 +28,7 @@ from dialogym.settings import Settings
 
 if TYPE_CHECKING:
     from dialogym.corpus.corpus import Corpus
-    from dialogym.models.generator import Generator
+    from dialogym.models.cascade import Generator
     from dialogym.models.response_weight import ResponseWeight
     from dialogym.models.word_vectors import WordVectors
     from dialogym.runs.resources import Resources

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.arguments import NOT_STORED, parse_call
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
 from dialogym.errors import DialogymError
 from dialogym.models.state import undone
-from dialogym.plugins import describe_failure, name_of, spec_of
+from dialogym.plugins import NOT_STORED, describe_failure, name_of, parse_call, spec_of
 from dialogym.policies.policy import awaited
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.built_in import RunModels

@@ -6,9 +6,8 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from dialogym.arguments import parse_call
 from dialogym.errors import DialogymError
-from dialogym.plugins import load_callable, made
+from dialogym.plugins import load_callable, made, parse_call
 from dialogym.settings import RewardSettings, Settings
 
 if TYPE_CHECKING:  # `--help` lists the rewards without importing torch

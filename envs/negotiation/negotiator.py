@@ -18,7 +18,7 @@ from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.transcripts import Turn
 from dialogym.envs.negotiation.messages import game_of, write_choice
 from dialogym.errors import DialogymError
-from dialogym.models.store import Network
+from dialogym.models.network import Network
 from dialogym.models.turns import Trainable
 from dialogym.policies.policy import copied_dialogues
 

@@ -33,12 +33,12 @@ _LAZY = {
 }
 __all__ = ["DialogymError", *_LAZY]
 _ENVIRONMENTS = {
-    "SkeletonMask-v0": ("skeleton_mask:SkeletonMaskEnv", "skeleton_mask:SkeletonMaskVectorEnv"),
+    "SkeletonMask-v0": ("one_agent:SkeletonMaskEnv", "one_agent:SkeletonMaskVectorEnv"),
     "SkeletonMaskOneShot-v0": (
         "skeleton_mask_one_shot:SkeletonMaskOneShotEnv",
         "skeleton_mask_one_shot:SkeletonMaskOneShotVectorEnv",
     ),
-    "Response-v0": ("response:ResponseEnv", "response:ResponseVectorEnv"),
+    "Response-v0": ("one_agent:ResponseEnv", "one_agent:ResponseVectorEnv"),
 }
 _SCENARIOS = {"Chat-v0": "chat:Chat", "Negotiation-v0": "negotiation.game:Negotiation"}
 

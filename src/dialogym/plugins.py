@@ -1,7 +1,9 @@
-"""Loading a user's own reward, policy, baseline or system, named as `file.py:name` or `module:name`."""
+"""Reading a name with its arguments, and loading the code that it names: `file.py:name` or `module:name`."""
 
+import ast
 import functools
 import inspect
+import re
 import sys
 import traceback
 import zlib
@@ -9,10 +11,139 @@ from collections.abc import Callable, Mapping
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
-from dialogym.arguments import NOT_STORED, parse_call
-from dialogym.errors import DialogymError, fit_to_show
+from dialogym.errors import DialogymError, fit_to_show, secrets
+
+NOT_STORED = "(...)"
+"""Ends a stored name whose arguments were given in Python."""
+HOW_TO_GIVE_A_KEY = (
+    "For a server, name the environment variable that holds its key, as in 'MODEL@URL(key_variable=\"MY_KEY\")'. "
+    "OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL."
+)
+
+_PLAIN = re.compile(r"[^(]*|.*:\s*\w+\s*(=[^()]*)?")  # a file's path may have brackets of its own
+_OPENING = re.compile(r"(?:(?:^|:)\s*[\w.-]+|://[^\s()]*)\s*(?=\()")
+_QUOTED = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
+_URL_WITH_SECRET = re.compile(r"://[^/\s]*@|://\S*[?&][\w-]*(key|token|secret|password|sig)=", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(secret|passw(or)?d|passphrase|credentials?|authorization|bearer|(^|_)auth"
+    r"|(api|access|auth|secret|private|hf|hub|openai)_?(key|token)s?)$"
+)
+_SECRET_VALUE = re.compile(r"\b(sk-|hf_)(?=[\w-]*\d)[\w-]{16,}|^(sk-|hf_)[\w-]{16,}|\bBearer [\w.-]{16,}")
+_NO_WORD = re.compile(r"(?=.*\d)[\w.+/=-]{8,}|[\w.+/=-]{24,}")
+
+
+class Call(NamedTuple):
+    name: str
+    keywords: dict[str, Any]
+    arguments: str
+    """The keywords with their brackets, in one spelling however they were typed. Empty if there are none."""
+    rest: str
+    """What follows the closing bracket, such as a weight."""
+
+
+def parse_call(text: str) -> Call:
+    """A name without arguments comes back whole, as `name`."""
+    refuse_url_secrets(text := text.strip())
+    starts = [] if _PLAIN.fullmatch(text) else [opening.end() for opening in _OPENING.finditer(text)]
+    if not starts:
+        return Call(text, {}, "", "")
+    end = text.rfind(")") + 1
+    for start in starts:
+        try:
+            call = ast.parse(f"f{text[start:end]}", mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and text[end:].lstrip()[:1] in ("", "="):
+            name = text[:start].strip()
+            keywords = _keywords(name, call)
+            return Call(name, keywords, ast.unparse(call)[1:] if keywords else "", text[end:].strip())
+    raise _malformed(text[: starts[0]].strip())
+
+
+def _keywords(name: str, call: ast.Call) -> dict[str, Any]:
+    if ast.unparse(call)[1:] == NOT_STORED:
+        raise DialogymError(
+            f"{name}{NOT_STORED} was a functools.partial, and a run does not store its arguments. Pass it from Python "
+            "again, or give the arguments in its name, as in file.py:name(argument=1)."
+        )
+    try:
+        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords if keyword.arg}
+    except (ValueError, TypeError, RecursionError):
+        raise _malformed(name) from None
+    if call.args or len(keywords) != len(call.keywords):
+        raise _malformed(name)
+    refuse_secrets(repr(keywords))  # as they are once their escapes are read
+    for keyword, value in keywords.items():
+        if _is_secret(keyword, value):
+            raise DialogymError(
+                f"The argument {keyword} of {name} looks like a secret, and a run stores and shows its arguments. "
+                "Put the secret in an environment variable, and read it with os.environ. "
+                f"{HOW_TO_GIVE_A_KEY} If it is no secret, give the argument another name."
+            )
+    return keywords
+
+
+def _malformed(name: str) -> DialogymError:
+    """The arguments are not repeated, as one of them may be a secret."""
+    return DialogymError(
+        f"Cannot read the arguments of {name}. Give each once, as a keyword with a plain value, and put texts in "
+        f"""quotes. In a shell, quote the whole too: '{name}(word="great", times=2)=0.5'."""
+    )
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(_is_secret(str(key), item) or _is_secret(name, item) for key, item in value.items())
+    if isinstance(value, list | tuple | set):
+        return any(_is_secret(name, item) for item in value)
+    if not (value and isinstance(value, str | bytes)):
+        return False
+    name, text = name.lower().replace("-", "_"), value if isinstance(value, str) else value.decode("latin-1")
+    # `token="great"` and `key="topic"` are ordinary arguments, so those names count only with a value that is no word.
+    is_key = re.search(r"(^|_)(key|token)$", name) and _NO_WORD.fullmatch(text)
+    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(text) or is_key)
+
+
+def refuse_secrets(text: str) -> None:
+    """For any text that a run stores."""
+    for value, variable in secrets().items():
+        if value in text or value in unquote(text):
+            raise DialogymError(
+                f"A name or a setting holds the value of {variable}, and a run stores what it is given. Take that "
+                f"out, and let your code read it with os.environ. {HOW_TO_GIVE_A_KEY}"
+            )
+
+
+def refuse_url_secrets(text: str) -> None:
+    refuse_secrets(text)
+    if _URL_WITH_SECRET.search(text):
+        raise DialogymError(
+            "A URL holds a user name, a password or a key, and a run stores the names that it is given. "
+            f"Take that out of the URL. {HOW_TO_GIVE_A_KEY}"
+        )
+
+
+def without_arguments(text: str) -> str:
+    """A name as a page shows it. People send pages on, and an argument may be a secret that nothing tells as one."""
+    return text if _PLAIN.fullmatch(text) else re.sub(r"\(.*\)|\(.*", "(…)", text, count=1, flags=re.DOTALL)
+
+
+def split_names(text: str, separator: str) -> list[str]:
+    """Split a list of names at one character, but not within any name's arguments."""
+    parts, depth, start, place = [], 0, 0, 0
+    while place < len(text):
+        if depth and (quoted := _QUOTED.match(text, place)):
+            place = quoted.end()
+            continue
+        depth = max(depth + (text[place] == "(") - (text[place] == ")"), 0)
+        if text[place] == separator and not depth:
+            parts.append(text[start:place])
+            start = place + 1
+        place += 1
+    return [*parts, text[start:]]
 
 
 def load_callable(spec: str, kind: str) -> Callable[..., Any]:

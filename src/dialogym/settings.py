@@ -20,8 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from dialogym.arguments import refuse_secrets
 from dialogym.errors import DialogymError
+from dialogym.plugins import refuse_secrets
 from dialogym.trust import names_a_key, texts_in, vet
 
 _MOST_EPISODES, _MOST_TOML_BYTES = 2**16, 2**20

@@ -16,8 +16,8 @@ from typing import Any
 
 import platformdirs
 
-from dialogym.arguments import parse_call, without_arguments
 from dialogym.errors import DialogymError
+from dialogym.plugins import parse_call, without_arguments
 
 TRUSTING = ContextVar("trusting", default=False)
 """Whether the command or the call that is under way has `--trust-code`."""

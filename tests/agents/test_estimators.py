@@ -11,11 +11,10 @@ from dialogym.agents.baselines import BUILT_IN, Groups, MovingAverage, Normalize
 from dialogym.agents.estimators import Drawn, mask_terms, token_terms
 from dialogym.agents.reinforce import Reinforce
 from dialogym.corpus.corpus import Corpus, Ragged
-from dialogym.corpus.vocabulary import BLANK, END, Vocabulary
+from dialogym.corpus.text import BLANK, END, Vocabulary
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.errors import DialogymError
-from dialogym.models.generator import Generator
-from dialogym.models.masker import Masker
+from dialogym.models.cascade import Generator, Masker
 from dialogym.rewards.mix import Mix
 from dialogym.settings import Settings
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from dialogym.agents.cascade import load_trained
 from dialogym.agents.sb3_policies import TokenFeatures, from_pretrained
 from dialogym.agents.settings import ENVIRONMENTS
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs.sb3 import DialogueVecEnv
 from dialogym.jobs.sb3 import train_sb3
 from dialogym.progress import Progress

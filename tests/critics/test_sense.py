@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import dialogym
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import UNK
+from dialogym.corpus.text import UNK, tokenize
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import RULES, SenseCritic
 from dialogym.critics.store import load_critic

@@ -13,9 +13,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from dialogym.agents.reinforce import Reinforce
-from dialogym.corpus.vocabulary import BLANK, END, PAD, UNK
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_generator
+from dialogym.corpus.text import BLANK, END, PAD, UNK
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_generator
 from dialogym.errors import DialogymError
 from dialogym.rewards.mix import Mix
 

@@ -3,7 +3,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 from pettingzoo.test import api_test, render_test, seed_test
 
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs import cascade_v0
 from dialogym.errors import DialogymError
 

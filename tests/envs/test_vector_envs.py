@@ -10,7 +10,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.envs.sb3 import DialogueVecEnv
 from dialogym.envs.vector import DialogueVectorEnv
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import dialogym
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_masker
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_masker
 from dialogym.models.decoding import sample
 from dialogym.models.devices import pick_device
 from dialogym.models.state import TrainingState

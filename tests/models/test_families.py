@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from dialogym.corpus.dialogues import as_dialogue
-from dialogym.corpus.vocabulary import END
+from dialogym.corpus.text import END
 from dialogym.errors import DialogymError
 from dialogym.models.causal import CausalLm
 from dialogym.models.chat import ChatModel

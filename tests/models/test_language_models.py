@@ -9,9 +9,8 @@ from gymnasium.utils.env_checker import check_env
 
 import dialogym
 from dialogym.agents.cascade import load_trained
-from dialogym.corpus.vocabulary import END
-from dialogym.envs.cascade_batch import CascadeBatch
-from dialogym.envs.play import play_generator
+from dialogym.corpus.text import END
+from dialogym.envs.cascade_batch import CascadeBatch, play_generator
 from dialogym.models.causal import CausalLm, prompt
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch

@@ -4,13 +4,12 @@ import json
 import pytest
 import torch
 
-from dialogym.corpus.vocabulary import BLANK, END
+from dialogym.corpus.text import BLANK, END
 from dialogym.errors import DialogymError
+from dialogym.models.cascade import Generator, Masker
 from dialogym.models.decoding import draw, sample, search
-from dialogym.models.generator import Generator
-from dialogym.models.layers import BiEncoder
 from dialogym.models.lstm_steps import Stepper, for_decoding
-from dialogym.models.masker import Masker
+from dialogym.models.network import BiEncoder
 from dialogym.models.tokens import apply_mask, pad, with_end
 
 QUERIES = [[4, 5, 6, 4], [7], []]

@@ -9,8 +9,8 @@ import gymnasium
 import pytest
 
 from dialogym import DialogymError, Episodes
-from dialogym.arguments import split_names
 from dialogym.corpus.prompts import read_prompts
+from dialogym.plugins import split_names
 from dialogym.rewards.mix import Mix, parse_terms, try_reward
 
 EPISODES = {"queries": ["a", "b"], "responses": ["great, x=1", "poor"]}

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from dialogym import DialogymError, Episodes
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_generator, play_masker
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_generator, play_masker
 from dialogym.rewards import registry
 from dialogym.rewards.mix import Mix, parse_terms
 from dialogym.rewards.trl import from_trl, to_trl

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 import dialogym
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD
 from dialogym.jobs.compare import open_system
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import dialogym
-from dialogym.corpus.vocabulary import END, UNK, Vocabulary
+from dialogym.corpus.text import END, UNK, Vocabulary
 from dialogym.jobs.compare import open_system
 from dialogym.jobs.keywords import keyword_figures, top_words
 from dialogym.models.decoding import search

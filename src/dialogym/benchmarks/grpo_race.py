@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.agents.learner import Learner
+from dialogym.agents.settings import LearnSettings
 from dialogym.benchmarks.arithmetic import counting, now, peak
 from dialogym.benchmarks.trl_race import WARM_UP, time_trl
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
@@ -13,7 +14,6 @@ from dialogym.corpus.transcripts import rewards_of
 from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import play_held_out
-from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.metrics.significance import Estimate
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage

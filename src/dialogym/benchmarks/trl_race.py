@@ -10,8 +10,7 @@ import numpy as np
 
 from dialogym.agents.reinforce import Reinforce
 from dialogym.benchmarks.arithmetic import now
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_masker
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_masker
 from dialogym.errors import DialogymError, import_extra
 from dialogym.models.causal import CausalLm, prompt
 from dialogym.models.devices import uniform

@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from dialogym.corpus.conversation import CONTEXT_TURNS
-from dialogym.corpus.vocabulary import Vocabulary
+from dialogym.corpus.text import Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 

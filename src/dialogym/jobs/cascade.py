@@ -19,8 +19,7 @@ from dialogym.agents.reinforce import final_report, reinforce
 from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
-from dialogym.envs.cascade_batch import CascadeBatch, Examples
-from dialogym.envs.play import play_responses
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_responses
 from dialogym.errors import DialogymError
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
 from dialogym.models.devices import pick_device

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.cache import cached_corpus
-from dialogym.corpus.skeletons import jaccard
-from dialogym.corpus.text import tokenize
+from dialogym.corpus.text import jaccard, tokenize
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure
 from dialogym.progress import SILENT, Progress

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import split_thought, turns_of
 from dialogym.corpus.prompts import read_prompts
 from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import play_held_out
 from dialogym.errors import DialogymError
-from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.jobs.scoring import MOMENTS, Side, read_sides, scored, side_of, with_stored_scores
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, stored
 from dialogym.envs.conversations import Conversations
 from dialogym.files import read_json, write_json
-from dialogym.jobs.learn_settings import LearnSettings
 from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources

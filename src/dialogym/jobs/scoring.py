@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
-from dialogym.corpus.formats.fields import CHATS, EARLIER, PROMPTS, field_name
-from dialogym.corpus.formats.messages import is_empty, listed, messages_in, spelled_reply
-from dialogym.corpus.formats.rows import Row, number_in
+from dialogym.corpus.messages import CHATS, EARLIER, PROMPTS, field_name, is_empty, listed, messages_in, spelled_reply
 from dialogym.corpus.readers import read_rows
+from dialogym.corpus.rows import Row, number_in
 from dialogym.errors import DialogymError
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField

@@ -14,12 +14,12 @@ from dialogym.agents.algorithms import CheckedAlgorithm
 from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation
 from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
-from dialogym.arguments import split_names
 from dialogym.critics.training import dialogues_of
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
 from dialogym.files import write_json
 from dialogym.jobs.cascade import check_trainer, train
+from dialogym.plugins import split_names
 from dialogym.progress import Progress
 from dialogym.reports.plots import draw_anchors, draw_curves, summarize
 from dialogym.rewards.mix import Mix, parse_terms

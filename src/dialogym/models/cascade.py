@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import PAD, UNK
+from dialogym.corpus.text import PAD, UNK
 from dialogym.models.network import BiEncoder, Network, Responder, State, masked_softmax, recur
 from dialogym.models.tokens import first_occurrences, lengths, occurs_in, trim
 from dialogym.models.word_vectors import VECTOR_NORM, WordVectors

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 from dialogym.models.hub import fetch, library
@@ -23,9 +23,8 @@ from dialogym.models.language import (
     packable_length,
     tidy,
 )
+from dialogym.models.network import FORMAT_VERSION, State
 from dialogym.models.packing import pack
-from dialogym.models.responder import State
-from dialogym.models.store import FORMAT_VERSION
 from dialogym.models.tokens import pad, trim
 
 LEAD = "B:"

@@ -18,8 +18,8 @@ from dialogym.models.decoding import sample
 from dialogym.models.devices import autocast, pick_device
 from dialogym.models.hub import context_length, fetch
 from dialogym.models.language import add_lora, export, fuse_lora, packable_length
+from dialogym.models.network import BANNED
 from dialogym.models.packing import PackedReading, PaddedReading, Reading, alike_groups, is_faithful
-from dialogym.models.responder import BANNED
 from dialogym.models.templates import Template
 from dialogym.models.turns import Trainable
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.models.lstm_steps import for_decoding
-from dialogym.models.responder import BANNED, Responder, State
+from dialogym.models.network import BANNED, Responder, State
 
 _BLOCK, _FEWEST_FOR_BLOCKS = 64, 2**16
 

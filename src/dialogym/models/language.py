@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dialogym.corpus.text import join, split_cased
-from dialogym.corpus.vocabulary import END, PAD, SPECIALS
+from dialogym.corpus.text import END, PAD, SPECIALS, join, split_cased
 from dialogym.errors import DialogymError, import_extra
 from dialogym.models.hub import context_length, library
-from dialogym.models.responder import BANNED, Responder, State
+from dialogym.models.network import BANNED, Responder, State
 from dialogym.models.tokens import pad
 
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.models.cascade import DecoderState, Generator
 from dialogym.models.network import BANNED, Responder, State
 

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, embedding_bag, pad
 
 from dialogym.corpus.corpus import NOTHING, Corpus
 from dialogym.corpus.retrieval import QueryRetriever, distinct, occurrences
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.network import Network, soft_unit

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 from dialogym.models.tokens import actions_of, lengths, trim

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD
 from dialogym.files import read_manifest
 from dialogym.models.hub import context_length, open_shell, save_shell
 from dialogym.models.language import Subwords, TextResponder, gaps, tidy

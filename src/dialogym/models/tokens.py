@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.vocabulary import BLANK, END, PAD, Vocabulary
+from dialogym.corpus.text import BLANK, END, PAD, Vocabulary
 
 MOST_TOKENS = 256
 """Text that is encoded for scoring is cut here."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.models.network import Network
 
 VECTOR_NORM = 2.5

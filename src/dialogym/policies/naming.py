@@ -5,9 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from dialogym.arguments import parse_call, refuse_url_secrets
 from dialogym.errors import DialogymError
-from dialogym.plugins import load_object, made
+from dialogym.plugins import load_object, made, parse_call, refuse_url_secrets
 from dialogym.policies import RUN_OPENERS
 from dialogym.policies.policy import FunctionPolicy, Policy
 from dialogym.policies.server import ServerPolicy

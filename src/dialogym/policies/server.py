@@ -14,9 +14,9 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from dialogym.arguments import HOW_TO_GIVE_A_KEY, refuse_url_secrets
 from dialogym.corpus.dialogues import Message, split_thought
 from dialogym.errors import KEY_VARIABLES, DialogymError, fit_to_show, import_extra
+from dialogym.plugins import HOW_TO_GIVE_A_KEY, refuse_url_secrets
 from dialogym.policies.policy import awaited, copied_dialogues, taking_turns
 
 Request = dict[str, Any]

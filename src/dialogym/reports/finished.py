@@ -12,11 +12,11 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from dialogym.arguments import without_arguments
 from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue
 from dialogym.corpus.text import tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import digest, read_json
+from dialogym.plugins import without_arguments
 from dialogym.runs.folder import RunFolder
 from dialogym.settings import RewardSettings, read_config
 from dialogym.verdict.pairing import CONVERSATION, FEWEST_PROMPTS, Pairing

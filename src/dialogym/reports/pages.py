@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from dialogym.arguments import without_arguments
 from dialogym.errors import DialogymError
 from dialogym.files import write_text
+from dialogym.plugins import without_arguments
 from dialogym.reports import summary
 from dialogym.reports.finished import FinishedRun, Sample, logged_steps, other_reward
 from dialogym.reports.terminal import one_line

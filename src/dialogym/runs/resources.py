@@ -16,21 +16,33 @@ from dialogym.critics.base import Critic
 from dialogym.critics.store import load_critic
 from dialogym.critics.strong import STRONG_WEIGHTS
 from dialogym.errors import DialogymError
-from dialogym.files import digest
-from dialogym.models.causal import LEAD
+from dialogym.files import digest, format_of
+from dialogym.models.cascade import Generator, Masker
+from dialogym.models.causal import LEAD, CausalLm
 from dialogym.models.devices import pick_device
-from dialogym.models.generator import Generator
-from dialogym.models.generators import AnyGenerator, load_generator
 from dialogym.models.hub import fetch_tokenizer
-from dialogym.models.language import Subwords
-from dialogym.models.masker import Masker
+from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.meaning import Matcher, MeaningRetriever, Retriever
+from dialogym.models.network import Network
 from dialogym.models.response_weight import ResponseWeight
-from dialogym.models.store import Network
+from dialogym.models.rgrw import Rgrw
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import SILENT, Progress
 from dialogym.runs.folder import RunFolder
 from dialogym.settings import CorpusSettings, RewardSettings, Settings
+
+AnyGenerator = Generator | TextResponder
+
+
+def load_generator(folder: Path) -> AnyGenerator:
+    kinds: dict[str | None, type[AnyGenerator]] = {f"dialogym-{kind.kind}": kind for kind in (CausalLm, Rgrw)}
+    return kinds.get(format_of(folder / "model.json"), Generator).load(folder)
+
+
+def subwords_of(generator: AnyGenerator) -> Subwords | None:
+    """None for one that writes the corpus's words."""
+    return generator.subwords if isinstance(generator, TextResponder) else None
+
 
 N = TypeVar("N", bound=Network)
 LANGUAGE_MODEL, RESPONSE_WEIGHT = "pretrained/language-model", "pretrained/response-weight"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import logsigmoid
 
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD
 from dialogym.models.network import BiEncoder, masked_softmax
 from dialogym.models.tokens import lengths
 from dialogym.systems.facts import FactGenerator, Facts, FactState, FactSystem, Sources

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import END, PAD, UNK
+from dialogym.corpus.text import END, PAD, UNK, tokenize
 from dialogym.errors import DialogymError
 from dialogym.models.devices import uniform
 from dialogym.models.network import BANNED, Responder

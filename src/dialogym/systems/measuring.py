@@ -12,8 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from dialogym.agents.pretraining import ensure, train_judge
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import UNK
+from dialogym.corpus.text import UNK, tokenize
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import SenseCritic
 from dialogym.errors import DialogymError

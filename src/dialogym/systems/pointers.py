@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.text import join, split_cased
-from dialogym.corpus.vocabulary import END, PAD, UNK, Vocabulary
+from dialogym.corpus.text import END, PAD, UNK, Vocabulary, join, split_cased
 from dialogym.models.cascade import DecoderState, Generator, attend
 from dialogym.models.network import BANNED, State
 from dialogym.models.tokens import pad

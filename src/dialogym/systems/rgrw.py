@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.agents.pretraining import check_rgrw, ensure, new_rgrw
-from dialogym.corpus.text import split_cased
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD, split_cased
 from dialogym.models.hub import fetch_tokenizer
 from dialogym.models.quantized import Product, replacing
 from dialogym.models.response_weight import train_response_weight

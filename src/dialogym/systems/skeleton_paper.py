@@ -13,8 +13,7 @@ from dialogym.agents.cascade import Cascade, Run
 from dialogym.agents.pretraining import prepare
 from dialogym.agents.reinforce import reinforce
 from dialogym.corpus.corpus import NOTHING
-from dialogym.corpus.skeletons import proxy_skeleton, skeleton_text
-from dialogym.corpus.vocabulary import PAD
+from dialogym.corpus.text import PAD, proxy_skeleton, skeleton_text
 from dialogym.models.cascade import DecoderState, Generator, Masker, skeleton_loss
 from dialogym.models.decoding import search
 from dialogym.models.network import mean_state

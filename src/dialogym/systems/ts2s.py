@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dialogym.corpus.vocabulary import END, PAD
+from dialogym.corpus.text import END, PAD
 from dialogym.errors import DialogymError
 from dialogym.models.network import Responder, State, sinusoids
 from dialogym.models.tokens import trim

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.vocabulary import END, UNK
+from dialogym.corpus.text import END, UNK, tokenize
 from dialogym.runs.resources import Resources
 
 Words = Sequence[str]

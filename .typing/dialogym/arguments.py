@@ -1,1 +1,0 @@
-../../src/dialogym/arguments.py

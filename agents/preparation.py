@@ -1,1 +1,0 @@
-from dialogym.agents.cascade import Run  # noqa: F401

@@ -1,1 +1,0 @@
-"""The built-in rewards. `rewards/registry.py` names them."""

@@ -1,1 +1,0 @@
-from dialogym.rewards.mix import Watch  # noqa: F401

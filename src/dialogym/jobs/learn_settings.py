@@ -1,1 +1,0 @@
-from dialogym.agents.settings import CHAT, NEGOTIATION, LearnSettings  # noqa: F401

@@ -1,1 +1,0 @@
-from dialogym.agents.settings import ENVIRONMENTS, Sb3Settings  # noqa: F401

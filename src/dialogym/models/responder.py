@@ -1,3 +1,0 @@
-"""Moved; this goes when its importers have followed."""
-
-from dialogym.models.network import BANNED, Responder, State  # noqa: F401
