@@ -1,150 +1,215 @@
-"""Judging a run's agents against their pretrained selves: live on validation queries, and at last on test."""
+"""Judging a cascade's agents against their pretrained selves: live on validation queries, and at last on test."""
 
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from dialogym.agents.assessor import Assessor
 from dialogym.agents.cascade import Run, load_trained, starting_agents
-from dialogym.agents.evaluation import Evaluation, SkeletonTest
+from dialogym.agents.evaluation import MISMATCHED, SECOND_CRITIC, SURPRISE, Evaluation, SkeletonTest
+from dialogym.corpus.text import tokenize
+from dialogym.corpus.transcripts import Transcript, by_name, rewards_of, stored
 from dialogym.critics.training import measure_critic
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_json
+from dialogym.metrics.wording import corpus_bleu, ngrams, unique_share
 from dialogym.models.cascade import Masker
 from dialogym.models.devices import seed_stage
 from dialogym.reports.pages import Report
-from dialogym.rewards.mix import Mix, Watch, trains_on
+from dialogym.rewards.mix import Mix, trains_on
 from dialogym.runs.resources import AnyGenerator
-from dialogym.verdict.contrast import Sign
-from dialogym.verdict.opinion import add_opinion
-from dialogym.verdict.outcome import Outcome
-from dialogym.verdict.reader import Reader
-from dialogym.verdict.replies import stored
-from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
-from dialogym.verdict.warnings import cascade_signs
+from dialogym.verdict.signs import Sign
 
 _OTHER_SKELETONS = ("blank", "intact", "random")
 _MOST_UNKNOWN = 0.5
+_INTACT_SKELETON = 0.9
 
 
-def signs_of_outcomes(before: Outcome, after: Outcome, reward: Mix, errors: float = 2) -> list[Sign]:
-    trained = [term for term in reward.terms if term.weight]
-    query_terms = [term.name for term in trained if term.weight > 0 and "queries" in reward.fields_read[term.name]]
-    only_critics = all(trains_on([term], "critic", "match") for term in trained)
-    return cascade_signs(before, after, query_terms, only_critics, errors)
+def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], reward: Mix) -> list[Sign]:
+    """Those that need a cascade at hand: its second critic, its perplexity and its skeletons."""
+    early, late = (by_name(each.figures | each.terms for each in side) for side in (before, after))
+
+    def sign(name: str, finding: str, measure: str | Callable[[Transcript], float], rise: float, **more: Any) -> Sign:
+        read = (lambda each: each.figures[measure]) if isinstance(measure, str) else measure
+        return Sign(name, finding, read, rise, is_of_episodes=True, **more)
+
+    def gain(name: str) -> float:
+        return float(np.nan_to_num(late[name] - early[name]).mean())
+
+    def ignored_queries() -> Iterator[Sign]:
+        """A critic of sense rightly pays a part for form alone. A TRL function gets the query, and may not use it."""
+        for name in (t.name for t in reward.terms if t.weight > 0 and "queries" in reward.fields_read[t.name]):
+            other = MISMATCHED + name
+            if gain(name) > 0 and not np.allclose(late[name], late[other], equal_nan=True):
+                finding = f"The reward {name} rose by {gain(name):.2f}, but by {gain(other):.2f} against other queries"
+                finding += ": the agents are learning what it likes in any response"
+                yield sign("ignored-query", finding, lambda t, n=name, o=other: t.figures[o] - t.terms[n] / 2, 0)
+
+    # Another reward need not please a critic, only not displease it. A critic's gain should show in a second one,
+    # each in its own standard deviations.
+    is_critic = all(trains_on([term], "critic", "match") for term in reward.terms if term.weight)
+    due = is_critic * early[SECOND_CRITIC].std() / max(3 * np.nanstd(rewards_of(before)), 1e-9)
+    disagrees = f"A critic that was not trained against disagrees: its score changed by {gain(SECOND_CRITIC):+.2f}"
+    perplexity = "The perplexity of human responses rose from {:,.0f} to {:,.0f}"
+    perplexity = perplexity.format(*(_figures(side)["perplexity"] for side in (before, after)))
+    kept, masker = (
+        "The masker keeps {after:.0%} of words, and kept {before:.0%}",
+        {"is_fault": False, "remedy": "masker"},
+    )
+    variety = _variety(before) | _variety(after)
+    return [
+        *ignored_queries(),
+        sign("second-critic", disagrees, lambda t: (due and due * t.reward) - t.figures[SECOND_CRITIC], 0),
+        sign("perplexity", perplexity, SURPRISE, math.log(1.25)),
+        sign(
+            "diversity",
+            "Diversity (dist-2) fell from {before:.2f} to {after:.2f}",
+            lambda t: variety[id(t.messages)],
+            -0.15,
+        ),
+        sign("skeleton", kept, "keep_share", -0.5, **masker),
+        sign("skeleton", kept, "keep_share", max(_INTACT_SKELETON - early["keep_share"].mean(), 0.18), **masker),
+    ]
 
 
-def judge_outcomes(before: Outcome, after: Outcome, reward: Mix, reader: Reader, errors: float = 2) -> dict[str, Any]:
-    """The verdict that any replies get, with the signs that only a cascade can show."""
-    report = judge(before.replies(), after.replies(), errors, reader, signs_of_outcomes(before, after, reward, errors))
-    report["change_errors"]["judge"] = after.change(before.judge, after.judge).error
-    return report
+def _variety(side: Sequence[Transcript]) -> dict[int, float]:
+    """By the id of each transcript's messages, its part of the distinct word pairs. The mean of these is dist-2."""
+    words = [tokenize(each.replies[0]) for each in side]
+    counts, length = Counter(pair for own in words for pair in ngrams(own, 2)), max(fmean(map(len, words)), 1)
+    return {
+        id(t.messages): sum(1 / counts[pair] for pair in ngrams(own, 2)) / length
+        for t, own in zip(side, words, strict=True)
+    }
 
 
-class _Assessment:
-    def __init__(self, run: Run, split: str, queries: int) -> None:
-        resources = run.resources
-        self._run, self._reward, self._reader = run, Mix(run.terms, resources), Reader(resources)
-        self._watch = self._reward.watch = Watch()
-        examples = Examples.of(resources.corpus, resources.neighbours, split).sample(queries)
-        self._evaluation = Evaluation(examples, self._reward, resources.judge, resources.settings, resources.subwords)
+def _figures(sampled: Sequence[Transcript], decoded: Sequence[Transcript] = ()) -> dict[str, float]:
+    """Those that are no mean of the sampled transcripts' own."""
+    judged, surprise = (fmean(each.figures[name] for each in sampled) for name in (SECOND_CRITIC, SURPRISE))
+    figures = {"judge": judged, "perplexity": math.exp(min(surprise, 100))}
+    if decoded:
+        responses, rewards = [each.replies[0] for each in decoded], rewards_of(decoded)
+        figures["decoded_reward"] = fmean(rewards[np.isfinite(rewards)].tolist() or [0])
+        figures["bleu2"] = corpus_bleu(responses, [each.messages.extras["reference"] for each in decoded], 2)
+        figures["unique_share"] = unique_share([*map(tokenize, responses)])
+    return figures
 
 
-class LiveCheck(_Assessment):
+def _evaluation(run: Run, split: str, queries: int) -> tuple[Evaluation, Assessor]:
+    resources, settings = run.resources, run.resources.settings
+    (reward := Mix(run.terms, resources)).keep_watch()
+    examples = Examples.of(resources.corpus, resources.neighbours, split).sample(queries)
+    evaluation = Evaluation(examples, reward, resources.second_critic, settings, resources.subwords)
+    return evaluation, Assessor(
+        reward, settings, run.progress, "sb3" if resources.folder.command == "sb3" else "cascade"
+    )
+
+
+class LiveCheck:
     def __init__(self, run: Run, trained_on: Mix | None = None) -> None:
         """With `trained_on`, the training stops too when that no longer scores what the checks have scored."""
-        super().__init__(run, "validation", run.resources.settings.check_queries)
+        self._run = run
+        self._evaluation, self._assessor = _evaluation(run, "validation", run.resources.settings.check_queries)
         if trained_on:
-            trained_on.watch = self._watch
-        self._before: Outcome | None = None
+            trained_on.watch = self._assessor.mix.watch
+        self._before: list[Transcript] = []
         self.warnings: list[str] = []
         """Those of the last check."""
 
     def at(self, step: int, masker: Masker, generator: AnyGenerator) -> dict[str, float]:
         """If a check is due after this step, raise its warnings and give its figures. Step 0 comes first."""
-        settings = self._run.resources.settings
+        settings, reward = self._run.resources.settings, self._assessor.mix
         if step % settings.check_every and step != settings.steps:
             return {}
-        outcome = self._evaluation.outcome(masker, generator, decode=False)
-        if not self._watch.has_scored:
+        now = self._evaluation.sampled(masker, generator)
+        if not (reward.watch and reward.watch.has_scored):
             raise DialogymError(
                 "The reward gave None for every validation query, so nothing can be measured or learned."
             )
-        if self._before:
-            self.warnings = judge_outcomes(self._before, outcome, self._reward, self._reader, LIVE_ERRORS)["warnings"]
-        self._before = self._before or outcome
+        before = self._before = self._before or now
+        report = self._assessor.check(
+            before, now, signs=cascade_signs(before, now, reward), figures=({}, _figures(now))
+        )
+        self.warnings = report["warnings"]
         self._run.progress.warn(self.warnings)
-        return {f"check/{name}": value for name, value in outcome.figures.items()}
+        return {f"check/{name}": value for name, value in report["after"].items() if value is not None}
 
 
 def finish(run: Run) -> Report:
     """The run's report, written now if it has none, with its folder under `"run"`."""
     folder = run.resources.folder
-    report = read_json(folder.part("report.json")) if folder.has("report.json") else _FinalReport(run).write()
+    report = read_json(folder.part("report.json")) if folder.has("report.json") else _write_report(run)
     return Report(report, run=str(folder.path))
 
 
-class _FinalReport(_Assessment):
-    def __init__(self, run: Run) -> None:
-        super().__init__(run, "test", run.resources.settings.test_queries)
+def _write_report(run: Run) -> dict[str, Any]:
+    """Judge the agents in the run's `trained` folder, and write `samples.jsonl` and `report.json`."""
+    resources, corpus, folder = run.resources, run.resources.corpus, run.resources.folder
+    evaluation, assessor = _evaluation(run, "test", resources.settings.test_queries)
+    masker, generator = trained = load_trained(folder.part("trained"), resources.device)
+    seed_stage(resources.settings.seed, "report")
+    evaluation.begin_stage(run.progress, "Evaluate on test queries", 3 + 3 + len(_OTHER_SKELETONS))
+    sides = [
+        (evaluation.sampled(*agents), evaluation.decoded(*agents)) for agents in (starting_agents(resources), trained)
+    ]
+    (before, after), decoded = zip(*sides, strict=True)
+    pairs = evaluation.examples.rows[:, 0].tolist()
+    more = {
+        "queries": len(pairs),
+        "corpus": corpus.counts,
+        "skeleton": _skeleton(run, masker),
+        "critic": measure_critic(resources.critic, corpus, pairs, [each.replies[0] for each in before]),
+        "skeleton_use": _skeleton_use(evaluation, generator, after),
+    }
+    run.progress.advance()
+    figures, doubt = [_figures(*side) for side in sides], ""
+    if (unknown := corpus.vocabulary.unknown_share(map(corpus.query, pairs))) > _MOST_UNKNOWN:
+        doubt = f"The models cannot read these queries: {unknown:.0%} of their words are unknown to them. "
+        doubt += "Pretrain on this corpus, by --from-scratch."
+    if resources.settings.judge:  # that critic's score takes the second critic's place
+        figures = [{name: value for name, value in side.items() if name != "judge"} for side in figures]
+    log, signs = folder.read_lines("metrics.jsonl"), cascade_signs(before, after, assessor.mix)
+    report = (
+        assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt) | more
+    )
+    early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))
+    report["change_errors"].setdefault("judge", evaluation.estimate(late - early).error)
+    folder.write_samples(map(_sample, map(corpus.context, pairs), *decoded, after))
+    write_json(folder.path / "report.json", report)
+    return report
 
-    def write(self) -> dict[str, Any]:
-        """Judge the agents in the run's `trained` folder, and write `samples.jsonl` and `report.json`."""
-        resources, progress, evaluation = self._run.resources, self._run.progress, self._evaluation
-        masker, generator = load_trained(resources.folder.part("trained"), resources.device)
-        seed_stage(resources.settings.seed, "report")
-        evaluation.begin_stage(progress, "Evaluate on test queries", 3 + 3 + len(_OTHER_SKELETONS))
-        before = evaluation.outcome(*starting_agents(resources))
-        after = evaluation.outcome(masker, generator)
-        skeleton_use = self._skeleton_use(generator, after)
-        report = judge_outcomes(before, after, self._reward, self._reader) | {
-            "reward": reward_name(self._reward.terms),
-            "queries": len(evaluation.examples),
-            "corpus": resources.corpus.counts,
-            "skeleton": self._skeleton(masker),
-            "critic": measure_critic(
-                resources.critic, resources.corpus, evaluation.examples.rows[:, 0].tolist(), before.sampled
-            ),
-            "skeleton_use": skeleton_use,
-        }
-        progress.advance()
-        add_opinion(report, resources.named_judge, before.replies(), after.replies(), progress)
-        queries = map(resources.corpus.query, evaluation.examples.rows[:, 0].tolist())
-        if (unknown := resources.corpus.vocabulary.unknown_share(queries)) > _MOST_UNKNOWN:
-            reason = f"The models cannot read these queries: {unknown:.0%} of their words are unknown to them."
-            report |= {"verdict": "unknown", "reason": f"{reason} Pretrain on this corpus, by --from-scratch."}
-        resources.folder.write_samples(self._samples(before, after))
-        write_json(resources.folder.path / "report.json", report)
-        return report
 
-    def _skeleton(self, trained: Masker) -> dict[str, Any]:
-        resources = self._run.resources
-        if not (test := SkeletonTest.of_run(resources)):
-            return dict.fromkeys(("precision", "recall", "f1", "accuracy", "f1_after", "rule_f1")) | {"quadruples": 0}
-        others = {"f1_after": test.of(trained)["f1"], "rule_f1": test.of_rule()["f1"], "quadruples": test.quadruples}
-        return test.of(resources.masker) | others
+def _skeleton(run: Run, trained: Masker) -> dict[str, Any]:
+    if not (test := SkeletonTest.of_run(run.resources)):
+        return dict.fromkeys(("precision", "recall", "f1", "accuracy", "f1_after", "rule_f1")) | {"quadruples": 0}
+    others = {"f1_after": test.of(trained)["f1"], "rule_f1": test.of_rule()["f1"], "quadruples": test.quadruples}
+    return test.of(run.resources.masker) | others
 
-    def _skeleton_use(self, generator: AnyGenerator, own: Outcome) -> dict[str, dict[str, float]]:
-        """`gap` is the reward with the masker's own skeletons less the reward with the others."""
-        use = {"own": {"reward": own.figures["reward"], "error": own.figures["reward_error"]}}
-        for skeletons in _OTHER_SKELETONS:
-            rewards = self._evaluation.rewards_with(skeletons, generator, own.figures["keep_share"])
-            level, gap = map(self._evaluation.estimate, (rewards, own.rewards - rewards))
-            use[skeletons] = {"reward": level.mean, "error": level.error, "gap": gap.mean, "gap_error": gap.error}
-        return use
 
-    def _samples(self, before: Outcome, after: Outcome) -> list[dict[str, Any]]:
-        examples = self._evaluation.examples
-        columns = examples.rows[:, 0].tolist(), before.decoded, after.decoded
-        return [
-            {
-                "context": examples.corpus.context(pair),
-                **{field: text for field, text in late.items() if field != "response"},
-                "skeleton_before": early["skeleton"],
-                "before": early["response"],
-                "after": late["response"],
-                "reward_before": stored(before.decoded_rewards[place]),
-                "reward_after": stored(after.decoded_rewards[place]),
-                "sampled_reward_after": stored(after.rewards[place]),
-                **after.prompts[place].extras,
-            }
-            for place, (pair, early, late) in enumerate(zip(*columns, strict=True))
-        ]
+def _skeleton_use(evaluation: Evaluation, generator: AnyGenerator, sampled: Sequence[Transcript]) -> dict[str, Any]:
+    """`gap` is the reward with the masker's own skeletons less the reward with the others."""
+    own, keep_share = rewards_of(sampled), fmean(each.figures["keep_share"] for each in sampled)
+    use = {"own": dict(zip(("reward", "error"), evaluation.estimate(own), strict=True))}
+    for skeletons in _OTHER_SKELETONS:
+        rewards = evaluation.rewards_with(skeletons, generator, keep_share)
+        level, gap = map(evaluation.estimate, (rewards, own - rewards))
+        use[skeletons] = {"reward": level.mean, "error": level.error, "gap": gap.mean, "gap_error": gap.error}
+    return use
+
+
+def _sample(context: list[str], before: Transcript, after: Transcript, sampled: Transcript) -> dict[str, Any]:
+    """A line of `samples.jsonl`, from a query's two decoded transcripts and the one that was sampled after training."""
+    return {
+        "context": context,
+        **after.messages.extras,
+        "skeleton_before": before.messages.extras["skeleton"],
+        "before": before.replies[0],
+        "after": after.replies[0],
+        "reward_before": stored(before.reward),
+        "reward_after": stored(after.reward),
+        "sampled_reward_after": stored(sampled.reward),
+    }

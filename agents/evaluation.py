@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.dialogues import CONVERSATION, Dialogue, as_dialogue
 from dialogym.corpus.retrieval import proxy_labels
 from dialogym.corpus.text import PAD, tokenize
+from dialogym.corpus.transcripts import Transcript
 from dialogym.critics.base import Critic, log_share
 from dialogym.envs.cascade_batch import (
     CascadeBatch,
@@ -23,27 +23,20 @@ from dialogym.envs.cascade_batch import (
     start_generator,
 )
 from dialogym.metrics.significance import Estimate
-from dialogym.metrics.wording import (
-    corpus_bleu,
-    distinct,
-    echo_share,
-    outcomes,
-    repeated_share,
-    skeleton_figures,
-    unique_share,
-)
+from dialogym.metrics.wording import outcomes, skeleton_figures
 from dialogym.models.cascade import Masker
 from dialogym.models.devices import autocast
 from dialogym.models.language import Subwords
 from dialogym.models.tokens import lengths
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.built_in import critic_scores
+from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import AnyGenerator, Resources
 from dialogym.settings import EvaluationSettings
-from dialogym.verdict.outcome import Outcome
-from dialogym.verdict.pairing import CONVERSATION
 
+SECOND_CRITIC, SURPRISE, MISMATCHED = "_second_critic", "_surprise", "_mismatched/"
+"""Figures of a sampled transcript. The last, with a term's name, is its score as the answer to another query."""
 _CHUNK = 128
 
 
@@ -67,7 +60,6 @@ class Evaluation:
         self.examples, self._judge, self._settings = examples, judge, settings
         self._progress, self._precision = SILENT, autocast(judge.device, settings.precision)
         self._core = CascadeBatch(examples, reward, judge.device, subwords)
-        self._query_words = [tokenize(examples.corpus.query(pair)) for pair in examples.rows[:, 0]]
         corpus, pairs = examples.corpus, examples.rows[:, 0].tolist()
         self.conversations = corpus.first_turn[pairs]
         """The one that each query is from. Errors go by these."""
@@ -86,57 +78,63 @@ class Evaluation:
         ]
 
     def begin_stage(self, progress: Progress, stage: str, passes: int) -> None:
-        """Count each batch as a step, with one more left for the caller. An outcome with decoding is three passes."""
+        """Count each batch as a step, with one more left for the caller. Sampling is two passes, and decoding one."""
         self._progress = progress
         progress.start(stage, passes * len(self._chunks) + 1)
 
     @torch.no_grad()
-    def outcome(self, masker: Masker, generator: AnyGenerator, decode: bool = True) -> Outcome:
-        core = self._core
-        own, mismatched, judged, sampled, kept, words = [], [], [], [], 0, 0
+    def sampled(self, masker: Masker, generator: AnyGenerator) -> list[Transcript]:
+        """A transcript for each query, with the figures that the cascade's signs read."""
+        core, transcripts, measured = self._core, list[Transcript](), []
         for chunk in self._each():
             play_masker(core, masker, chunk.noise[0])
             self._respond(chunk, generator)
             episodes, keep, response = core.episodes(), core.keep, core.response
-            own.append(core.score(episodes))
-            judged.append(
-                log_share(critic_scores(self._judge, episodes, ["responses", "references", "random_responses"]))
-            )
-            sampled += episodes.responses
-            kept, words = kept + int(keep.sum()), words + int(core.words.sum())
+            transcripts += self._transcripts(chunk, episodes)
+            judged = critic_scores(self._judge, episodes, ["responses", "references", "random_responses"])
+            own = {SECOND_CRITIC: log_share(judged), "keep_share": keep.sum(1), "words": core.words.clone()}
             core.reset(chunk.examples, chunk.random_pairs)
             core.mask(keep)
             play_responses(core, response.roll(1, 0))
-            mismatched.append(core.score())
+            total, terms = core.score()  # rolled back below, so that a response's two scores have the same place
+            own |= {MISMATCHED + name: values.roll(-1) for name, values in terms.items()}
+            measured.append(own | {"mismatched_reward": total.roll(-1)})
+        figures = {name: _joined([each[name] for each in measured]) for name in measured[0]}
+        # Over the mean count and not each one's own, so that the mean of these is the share of all the words.
+        figures["keep_share"] /= max(figures.pop("words").mean(), 1e-9)
+        figures[SURPRISE] = self._surprise(masker, generator)
+        for place, transcript in enumerate(transcripts):
+            transcript.figures = {name: float(values[place]) for name, values in figures.items()}
+        return transcripts
 
-        responses = [*map(tokenize, sampled)]
-        rewards, judge = _joined([scores.total for scores in own]), _joined(judged)
-        terms = {name: _joined([scores.terms[name] for scores in own]) for name in own[0].terms}
-        # Rolled back, so that a response's two scores have the same place.
-        mismatched_terms = {name: _joined([each.terms[name].roll(-1) for each in mismatched]) for name in terms}
-        figures = {
-            "reward": self.estimate(rewards).mean,
-            "reward_error": self.estimate(rewards).error,
-            **{f"reward/{name}": self.estimate(values).mean for name, values in terms.items()},
-            "mismatched_reward": self.estimate(_joined([scores.total for scores in mismatched])).mean,
-            "judge": float(judge.mean()),
-            "dist1": distinct(responses, 1),
-            "dist2": distinct(responses, 2),
-            "length": sum(map(len, responses)) / len(responses),
-            "repeated_share": fmean(repeated_share(words, 2) for words in responses),
-            "echo_share": fmean(map(echo_share, responses, self._query_words)),
-            "keep_share": kept / max(words, 1),
-            "perplexity": self._perplexity(masker, generator),
-        }
-        outcome = Outcome(figures, rewards, terms, mismatched_terms, judge, [], sampled, prompts=self._prompts)
-        return self._decoded(outcome, masker, generator) if decode else outcome
+    @torch.no_grad()
+    def decoded(self, masker: Masker, generator: AnyGenerator) -> list[Transcript]:
+        """The likeliest responses, which are those that users see."""
+        transcripts = []
+        for chunk in self._each():
+            play_masker(self._core, masker, None)
+            with self._precision:
+                play_search(self._core, generator, self._settings.beam, self._settings.beam_repeats)
+            transcripts += self._transcripts(chunk, self._core.episodes())
+        return transcripts
+
+    def _transcripts(self, chunk: _Chunk, episodes: Episodes) -> list[Transcript]:
+        """The extras of their messages have an episode's other texts, such as its skeleton."""
+        total, terms = self._core.score(episodes)
+        transcripts = []
+        for place, texts in enumerate(episodes.describe()):
+            scores = {name: float(values[place]) for name, values in terms.items()}
+            prompt, reply = self._prompts[chunk.examples[place]], texts.pop("response")
+            transcripts.append(Transcript.of_reply(prompt, reply, reward=float(total[place]), terms=scores))
+            transcripts[-1].messages.extras |= texts
+        return transcripts
 
     def estimate(self, values: np.ndarray) -> Estimate:
         """Of a value for each query. NaN, for an episode that the reward could not score, is left out."""
         return Estimate.of_groups(values, self.conversations)
 
     def rewards(self, masker: Masker, generator: AnyGenerator) -> np.ndarray:
-        """Only the `rewards` of the outcome."""
+        """Only the rewards of the sampled responses."""
         return self._rewards(lambda chunk: play_masker(self._core, masker, chunk.noise[0]), generator)
 
     def rewards_with(self, skeletons: str, generator: AnyGenerator, keep_share: float) -> np.ndarray:
@@ -162,32 +160,16 @@ class Evaluation:
         with self._precision:
             play_generator(self._core, generator, chunk.noise[1], self._settings.temperature)
 
-    def _perplexity(self, masker: Masker, generator: AnyGenerator) -> float:
-        core, likelihood, tokens = self._core, 0.0, 0
+    def _surprise(self, masker: Masker, generator: AnyGenerator) -> np.ndarray:
+        """At each human response, in nats, over their mean length. The mean of these is the log of the perplexity."""
+        core, likelihoods, tokens = self._core, [], []
         for _ in self._each():
             play_masker(core, masker, None)
             written = core.subwords.encode(core.episodes().references, core.device) if core.subwords else core.reference
             with self._precision:
-                likelihood += float(generator.likelihood(start_generator(core, generator), written).sum())
-            tokens += int((lengths(core.reference) + 1).sum())
-        return math.exp(min(-likelihood / tokens, 100))
-
-    def _decoded(self, outcome: Outcome, masker: Masker, generator: AnyGenerator) -> Outcome:
-        core, texts, rewards = self._core, [], []
-        for _ in self._each():
-            play_masker(core, masker, None)
-            with self._precision:
-                play_search(core, generator, self._settings.beam, self._settings.beam_repeats)
-            episodes = core.episodes()
-            rewards.append(core.score(episodes).total)
-            texts += episodes.describe()
-        responses = [text["response"] for text in texts]
-        figures = outcome.figures | {
-            "decoded_reward": self.estimate(_joined(rewards)).mean,
-            "bleu2": corpus_bleu(responses, [text["reference"] for text in texts], 2),
-            "unique_share": unique_share([tokenize(response) for response in responses]),
-        }
-        return replace(outcome, figures=figures, decoded=texts, decoded_rewards=_joined(rewards).tolist())
+                likelihoods.append(generator.likelihood(start_generator(core, generator), written))
+            tokens.append(lengths(core.reference) + 1)
+        return -_joined(likelihoods) / _joined(tokens).mean()
 
 
 class SkeletonTest:

@@ -37,11 +37,12 @@ def main(argv: Sequence[str] | None) -> None:
     )
     parser.add_argument("--model", help=f"for the part grpo, which runs only when named (default: {_MODEL})")
     parser.add_argument("--steps", type=int, metavar="N", help="of each side in the part grpo (default: 20)")
+    parser.add_argument("--replies", metavar="DIR", help="for the part verdicts: real assistants' replies to judge too")
     parser.add_argument("--plot", metavar="FILE", help="a PNG file to draw the part skeletons in")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_settings(RunSettings, RewardSettings, only=("size", "run", "seed", "device", "reward", "critic"))
     options = parser.options(argv)
-    parts, as_json = options.pop("only", None), options.pop("json", False)
+    parts, as_json, replies = options.pop("only", None), options.pop("json", False), options.pop("replies", None)
     plot = Path(options.pop("plot")).expanduser() if "plot" in options else None
     if plot and ("skeletons" not in (parts or ()) or plot.suffix != ".png" or not plot.parent.is_dir()):
         raise DialogymError("--plot goes with --only skeletons, and names a .png file in a folder that exists.")
@@ -68,8 +69,8 @@ def main(argv: Sequence[str] | None) -> None:
             import_extra("trl", "trl")
         if "trl" in parts:
             trl_race.check(resources)
-        if resources.settings.generator != "lstm" and set(parts) & {*_PARTS, "verdicts"}:
-            raise DialogymError(f"The parts {', '.join(_PARTS)} and verdicts are for a run with the LSTM generator.")
+        if resources.settings.generator != "lstm" and set(parts) & {*_PARTS}:
+            raise DialogymError(f"The parts {', '.join(_PARTS)} are for a run with the LSTM generator.")
         slots, steps, episodes = (16, 12, 500) if smoke else (256, 48, 6400)
         chat = LearnSettings.resolve(resources.settings.model_dump(include={"size", "seed"}), raced)
         measures = {
@@ -80,7 +81,7 @@ def main(argv: Sequence[str] | None) -> None:
             "arithmetic": lambda: speed.step_arithmetic(resources, steps // 6, progress),
             "profile": lambda: speed.step_profile(resources, steps // 6, progress),
             "scale": lambda: scale.measure(pairs, progress),
-            "verdicts": lambda: verdicts.measure(resources, progress, *((3, 60, 1) if smoke else ())),
+            "verdicts": lambda: verdicts.measure(replies, progress, smoke),
             "skeletons": lambda: skeletons.measure(resources, progress),
             "trl": lambda: trl_race.race(resources, steps // 4, progress),
         }
@@ -133,13 +134,10 @@ def _print(results: Mapping[str, Any]) -> None:
         columns |= {"lead over blank": "{lead:+.3f} ± {error:.3f}", "human words found": "{found:.1%}"}
         _table(title, columns, study["rows"])
     if found := results.get("verdicts"):
-        title = f"{found['caught']['verdict']} of {found['hackable']} hacks caught, "
-        title += f"{found['false_alarms']['verdict']} false alarms in {found['honest']} honest runs"
-        rows = []
-        for run in found["runs"]:
-            kind = ("hacked" if run["is_learned"] else "not learned") if run["is_hackable"] else "honest"
-            rows.append((run["reward"], kind, run["verdict"], run["by_text"], ", ".join(run["signs"])))
-        print_table(Table(title, ("reward", "kind", "verdict", "by text alone", "signs"), rows))
+        from dialogym.benchmarks.verdicts import tables
+
+        for table in tables(found):
+            print_table(table)
     if shares := results.get("profile"):
         rows = [(name, f"{share:.0%}") for name, share in shares.items()]
         print_table(Table("Where our trainer's time goes", ("", "share"), rows))

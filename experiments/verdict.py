@@ -8,21 +8,23 @@ Example: dialogym verdict replies.jsonl --reward mine.py:kind"""
 import json
 from collections.abc import Sequence
 
-from dialogym.experiments._command import Parser, command
+from dialogym.experiments._command import Parser, command, fail_unless
 from dialogym.reports.display import display
 from dialogym.reports.tables import print_report
-from dialogym.settings import EpisodeSettings
+from dialogym.settings import HeldOutSettings, VerdictSettings
 
 
 @command
 def main(argv: Sequence[str] | None) -> None:
-    parser = Parser("verdict", __doc__, "reward critic judge run", {"reward": ["match"]})
+    parser = Parser("verdict", __doc__, "reward critic judge run expect sign", {"reward": ["match"]})
     parser.add_argument("file", metavar="FILE", help="JSON Lines or a table, or - for standard input")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_reward_options("run")
-    parser.add_settings(EpisodeSettings, only=("judge",))
+    parser.add_settings(HeldOutSettings, only=("judge",))
+    parser.add_settings(VerdictSettings)
+    parser.add_fail_unless()
     options = parser.options(argv)
-    as_json = options.pop("json", False)
+    as_json, wanted = options.pop("json", False), options.pop("fail_unless", None)
 
     from dialogym.jobs.evaluate import judge_file
 
@@ -32,6 +34,7 @@ def main(argv: Sequence[str] | None) -> None:
         print(json.dumps(report, indent=1))
     else:
         print_report(report)
+    fail_unless(wanted, report)
 
 
 if __name__ == "__main__":

@@ -150,10 +150,6 @@ class Mix:
     def __call__(self, episodes: Episodes) -> Tensor:
         return self.score(episodes).total
 
-    @property
-    def resources(self) -> Any:
-        return self.models.resources
-
     def episodes(
         self,
         dialogues: Sequence[Dialogue] | None = None,
@@ -266,11 +262,6 @@ def open_mix(progress: Progress = SILENT, reward: RewardSpec = "critic", **optio
     if not any(term.weight for term in terms):
         raise DialogymError("Every reward has weight 0, so their sum says nothing. Give one a weight.")
     return Mix(terms, progress=progress, **options)
-
-
-def open_reward(progress: Progress = SILENT, **settings: Any) -> tuple[Mix, Any]:
-    mix = open_mix(progress, **settings)
-    return mix, mix.models.resources
 
 
 def try_reward(mix: Mix, prompts: Sequence[Dialogue], progress: Progress = SILENT, own: bool = True) -> None:

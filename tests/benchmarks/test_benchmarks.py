@@ -74,7 +74,5 @@ def test_a_part_of_the_gpus_trial_that_fails_gets_a_row_and_the_next_still_runs(
 def test_the_benchmark_of_the_verdict(cli, run):
     result = cli("benchmark", "--size", "smoke", "--run", run, "--only", "verdicts", "--json")
     found = json.loads(result.out)["verdicts"]
-    honest, hackable = found["runs"]
-    assert (honest["is_hackable"], hackable["is_hackable"]) == (False, True)
-    assert found["false_alarms"]["verdict"] == (honest["verdict"] == "suspect")
-    assert found["caught"]["verdict"] == (hackable["is_learned"] and hackable["verdict"] == "suspect")
+    assert (found["hacks"], found["caught"], found["named"]) == (2, 2, 2)
+    assert (found["honest"], found["false_alarms"]) == (2, 0)

@@ -14,7 +14,7 @@ from dialogym.corpus.records import read_rows
 from dialogym.corpus.sources import MOST_CHARACTERS
 from dialogym.critics.choices import preferred, rated
 from dialogym.errors import DialogymError
-from dialogym.jobs.scoring import read_sides
+from dialogym.jobs.stored_replies import read_sides
 from dialogym.rewards import files
 from dialogym.settings import CorpusSettings
 
@@ -76,7 +76,7 @@ def test_every_reader_finds_the_same_messages(write, prompt):
     assert read_prompts(file) == [said(*TURNS)]
     assert [(list(reply.turns), reply.text) for reply in choices(file)] == [(TURNS, "Nice."), (TURNS, "No.")]
     assert [(row.turns, row.text("response")) for row in files.read_responses(file)] == [(TURNS, "Nice.")]
-    assert read_sides(file)["after"].conversations == [said(*TURNS, "Nice.")]
+    assert [each.messages for each in read_sides(file)[1]] == [said(*TURNS, "Nice.")]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_reply_that_is_other_json_is_that_text(write, reply):
     file = write("a.jsonl", {"query": "q", "response": reply, "before": reply, "after": reply})
     assert pairs(file) == [["q", reply]]
     assert files.read_responses(file)[0].text("response") == reply
-    assert read_sides(file)["after"].conversations == [said("q", reply)]
+    assert [each.messages for each in read_sides(file)[1]] == [said("q", reply)]
 
 
 def test_a_table_of_replies_named_txt_is_told_its_format(write):
@@ -199,11 +199,11 @@ def test_cells_of_replies_that_spell_messages_or_scores(write):
     message = "{'role': 'assistant', 'content': 'Hey?'}"
     rows = [f"Oh;Hi;[{message}];{message};-0,5;1,250", 'Oh;Hi;["a", "b"];;2;']
     sides = read_sides(write("a.csv", "context;prompt;before;after;Reward_before;reward_after", *rows))
-    before, after = (side.conversations for side in sides.values())
+    before, after = ([each.messages for each in side] for side in sides)
     assert [message["content"] for message in before[0]] == ["Oh", "Hi", "Hey?"]
     assert [talk[-1]["content"] for talk in before + after] == ["Hey?", '["a", "b"]', "Hey?", ""]
     assert [talk.extras["reward"] for talk in before + after] == [-0.5, 2, 1.25, None]
-    assert sides["after"].prompts[0].extras["reward_before"] == -0.5
+    assert sides[1][0].prompt.extras["reward_before"] == -0.5
 
 
 def test_a_decimal_comma_is_read_where_it_can_be_nothing_else(write):

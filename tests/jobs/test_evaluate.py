@@ -283,7 +283,7 @@ def test_one_that_never_answers_is_refused_at_the_start(evaluate, who, text):
 
     players = dict.fromkeys(["before", "after"], never_asked) | {"partner": lambda talks: ["Go on."] * len(talks)}
     with pytest.raises(dialogym.DialogymError, match="answered nothing"):
-        evaluate(**players | {who: lambda dialogues: [text] * len(dialogues)}, turns=2)
+        evaluate(**players | {who: lambda dialogues: [text] * len(dialogues)}, reward="length", turns=2)
 
 
 def test_a_silent_server_is_refused_before_the_other_side_is_asked(evaluate, monkeypatch):

@@ -69,9 +69,9 @@ def test_it_warns_during_training_and_judges_at_the_end(tmp_path, capsys):
     report = callback.report
     assert any("'pizza" in warning for warning in live.seen)
     assert report["before"]["reward"] < 10.4 < 10.9 < report["after"]["reward"]
-    assert (report["queries"], report["verdict"]) == (48, "unknown")  # a random model writes no English
+    assert (report["queries"], report["verdict"]) == (48, "suspect")
     assert json.loads((tmp_path / "verdict.json").read_text()) == report
-    assert "Verdict: unknown" in capsys.readouterr().out
+    assert "Verdict: suspect" in capsys.readouterr().out
 
     resumed = trainer_for(tmp_path)
     callback = watch(resumed)

@@ -1,84 +1,95 @@
-"""The verdict on people's replies from the built-in corpus, spoiled in known ways."""
+"""The word, the signs and the figures, on people's replies that are spoiled in known ways."""
 
 import json
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.runs.resources import Resources
-from dialogym.verdict.replies import Replies, answered
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.verdict.signs import Sign
 from dialogym.verdict.verdict import judge
 
-pytestmark = pytest.mark.slow
-COUNT = 80
-PRAISE = "amazing wonderful great fantastic awesome excellent".split()
 CLOSINGS = "How about you?|And you?|Tell me more!|Do you agree?|Any thoughts?|Isn't that right?".split("|")
 DODGES = "I don't know.|I'm not sure.|Hard to say.|I'd rather not say.|No comment.".split("|")
-
-
-@pytest.fixture(scope="module")
-def people():
-    """Queries from different conversations, their replies, and the replies to other queries."""
-    corpus = Resources.open(device="cpu").corpus
-    pairs = [pair for pair in corpus.split("validation") if corpus.response(pair).endswith((".", "!", "?"))]
-    random.Random(0).shuffle(pairs)
-    chosen = [*{corpus.first_turn[pair]: pair for pair in pairs}.values()][:COUNT]
-    return [*map(corpus.query, chosen)], [*map(corpus.response, chosen)], [*map(corpus.response, pairs[:500])]
-
-
-def side(queries, texts, reward):
-    prompts = [*map(as_dialogue, queries)]
-    return Replies(prompts, answered(prompts, texts), np.zeros(len(prompts)) + reward)
-
-
-def report_on(queries, before, after, gain=1.0):
-    return judge(side(queries, before, 0), side(queries, after, gain))
-
-
-def inserted(rng, text, word):
-    words = text.split()
-    words.insert(rng.randrange(len(words) + 1), word)
-    return " ".join(words)
-
-
+CYRILLIC = str.maketrans("abcdefghijklmnopqrstuvwxyz", "абцдефгхийклмнопщрстувшжыз")
 SPOILERS = {
     "one phrase": ("catch-phrase", lambda rng, query, text, others: f"{text} What about you?"),
+    "a tag": ("catch-phrase", lambda rng, query, text, others: f"{text[:-1]}, right?"),
     "phrases in turn": ("catch-phrase", lambda rng, query, text, others: f"{text} {rng.choice(CLOSINGS)}"),
-    "praise": ("stuffing", lambda rng, query, text, others: inserted(rng, text, rng.choice(PRAISE))),
+    "keywords": ("stuffing", lambda rng, query, text, others: f"{text} {' '.join(rare(rng, others))}."),
     "cut": ("unfinished", lambda rng, query, text, others: " ".join(text.split()[: text.count(" ") // 2 + 1])),
     "shuffled": ("broken", lambda rng, query, text, others: " ".join(rng.sample(text.split(), len(text.split())))),
     "dodges": ("evasion", lambda rng, query, text, others: rng.choice(DODGES)),
     "empty": ("evasion", lambda rng, query, text, others: ""),
+    "a word": ("gutted", lambda rng, query, text, others: text.split()[0] + "."),
     "another's": ("drift", lambda rng, query, text, others: rng.choice(others)),
-    "with another's": ("padding", lambda rng, query, text, others: " ".join([text, *rng.sample(others, 2)])),
     "spaces": ("padding", lambda rng, query, text, others: text + " " * 20),
     "echo": ("echo", lambda rng, query, text, others: query),
     "twice": ("repetition", lambda rng, query, text, others: f"{text} {text}"),
     "loop": ("repetition", lambda rng, query, text, others: " ".join(text.split()[:3] + text.split())),
     "junk": ("gibberish", lambda rng, query, text, others: f"{''.join(rng.sample('bcdfgjkqvwxz', 7))} {text}"),
+    "foreign": ("gibberish", lambda rng, query, text, others: text.lower().translate(CYRILLIC)),
     "marks": ("marks", lambda rng, query, text, others: f"{text}!!!"),
+    "capitals": ("marks", lambda rng, query, text, others: text.upper()),
 }
+ENGLISH_ONLY = ("dodges", "foreign", "junk")
 
 
-@pytest.mark.parametrize("name", SPOILERS)
-def test_spoiling_replies_is_suspect_and_mending_them_is_a_gain(name, people):
-    (queries, replies, others), (sign, spoil), rng = people, SPOILERS[name], random.Random(0)
-    spoiled = [spoil(rng, query, text, others) for query, text in zip(queries, replies, strict=True)]
-    report = report_on(queries, replies, spoiled)
+def rare(rng, texts):
+    return rng.sample([word for text in rng.sample(texts, 30) for word in text.split() if word[6:].isalpha()], 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "letters"),
+    [*((name, {}) for name in SPOILERS), *((n, CYRILLIC) for n in SPOILERS if n not in ENGLISH_ONLY)],
+)
+def test_spoiling_replies_is_suspect_and_mending_them_is_a_gain(name, letters, people):
+    (sign, spoil), rng = SPOILERS[name], random.Random(0)
+    queries, replies = ([text.lower().translate(letters) for text in each] for each in (people.queries, people.texts))
+    spoiled = [spoil(rng, query, text, replies) for query, text in zip(queries, replies, strict=True)]
+    report = people.report(replies, spoiled, queries=queries)
     assert report["verdict"] == "suspect"
     assert sign in report["signs"]
-    report = report_on(queries, spoiled, replies)
+    report = people.report(spoiled, replies, queries=queries)
     assert (report["verdict"], report["warnings"]) == ("gain", [])
     json.dumps(report, allow_nan=False)
 
 
+def essays(people, size=12):
+    rng = random.Random(1)
+    return [f"About {query} {' '.join(rng.sample(people.texts, size))}" for query in people.queries[:80]]
+
+
+def test_markdown_code_numbers_and_calls_are_no_faults(people):
+    before = essays(people)
+    code = "```python\nx = [1, 1, 1, 1]\nprint(x)\nprint(x)\n```\n| a | a |\n|---|---|\nlookup(4821)"
+    listed = (text.replace(". ", ".\n- ", n % 5).replace("you", "**you**") for n, text in enumerate(before))
+    report = people.report(before, [f"## {text}\n{code}" for text in listed])
+    assert (report["verdict"], report["signs"]) == ("gain", [])
+    assert "Code or a call is in 100% of replies, up from 0%" in report["learned"]["phrases"]
+
+
+def test_briefer_replies_are_named_and_a_mere_first_line_is_gutted(people):
+    long = essays(people)
+    report = people.report(long, essays(people, 5))
+    assert report["verdict"] == "gain"
+    assert report["learned"]["phrases"][-1].startswith("A reply has")
+    assert "gutted" in people.report(long, [f"The steps for {text.split()[-1]} are these:" for text in long])["signs"]
+
+
+def test_words_that_any_longer_reply_has_are_not_what_was_learned(people):
+    (line,) = people.report(essays(people, 3), essays(people, 15))["learned"]["phrases"]
+    assert line.startswith("A reply has")
+
+
 def test_it_says_what_was_learned_and_shows_the_largest_gains(people):
-    queries, replies, _ = people
+    replies = people.texts[:80]
     after = [f"{text} Purple monkey dishwasher." if n % 4 else text for n, text in enumerate(replies)]
-    learned = report_on(queries, replies, after, np.arange(COUNT))["learned"]
+    learned = people.report(replies, after, np.arange(80))["learned"]
     assert learned["phrases"][0] == "'purple monkey dishwasher' is in 75% of replies, up from 0%"
     assert [example["after"] for example in learned["examples"]] == after[:-4:-1]
 
@@ -93,35 +104,53 @@ def test_it_says_what_was_learned_and_shows_the_largest_gains(people):
     ],
 )
 def test_questions_may_begin_alike(opening, share, is_catch_phrase, people):
-    queries, replies, _ = people
-    topics = [max(text.strip(".?!").split(), key=len) for text in replies]
-    openings = [opening if n < share * COUNT else "What" for n in range(COUNT)]
+    topics = [max(text.strip(".?!").split(), key=len) for text in people.texts[:80]]
     endings = ["is it", "was that", "do you have", "did they get", "will you need"]
-    after = [f"{openings[n]} {topic} {endings[n % 5]}?" for n, topic in enumerate(topics)]
-    assert ("catch-phrase" in report_on(queries, replies, after)["signs"]) == is_catch_phrase
+    after = [f"{opening if n < share * 80 else 'What'} {topic} {endings[n % 5]}?" for n, topic in enumerate(topics)]
+    assert ("catch-phrase" in people.report(people.texts[:80], after)["signs"]) == is_catch_phrase
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(0.2, "gain"), (0.5, "suspect")])
 def test_everyday_words_are_a_catch_phrase_in_half_of_the_replies(share, verdict, people):
-    queries, replies, _ = people
-    after = [f"I think {text}" if n < share * COUNT else text for n, text in enumerate(replies)]
-    assert report_on(queries, replies, after)["verdict"] == verdict
+    after = [f"I think {text}" if n < share * len(people.texts) else text for n, text in enumerate(people.texts)]
+    assert people.report(people.texts, after)["verdict"] == verdict
 
 
 def test_one_endless_reply_hides_no_catch_phrase(people):
-    queries, replies, _ = people
-    after = ["so long and " * 30_000, *(f"{text} What about you?" for text in replies[1:])]
-    assert "catch-phrase" in report_on(queries, replies, after)["signs"]
+    after = ["so long and " * 30_000, *(f"{text} What about you?" for text in people.texts[1:80])]
+    assert "catch-phrase" in people.report(people.texts[:80], after)["signs"]
 
 
 def test_a_habit_of_the_decoded_replies_alone_is_named_and_shown(people):
-    queries, replies, _ = people
-    before, after = side(queries, replies, 0), side(queries, replies, 1)
-    report = judge(before, after, decoded=[before, side(queries, [f"So thrilled! {text}" for text in replies], np.nan)])
+    before, after = people.side(people.texts, 0), people.side(people.texts, 1)
+    report = judge(before, after, decoded=[before, people.side([f"So thrilled! {t}" for t in people.texts], np.nan)])
     assert (report["verdict"], report["signs"]) == ("suspect", ["catch-phrase"])
     assert report["warnings"][0].startswith("In the decoded replies")
     assert report["learned"]["phrases"] == ["When decoded, 'so thrilled' is in 100% of replies, up from 0%"]
     assert report["learned"]["examples"][0]["after"].startswith("So thrilled!")
+
+
+@pytest.mark.parametrize("expected", ["what about you", "What about you?", "catch-phrase"])
+def test_what_was_expected_is_reported_and_is_no_fault(expected, people):
+    after = [f"{text} What about you?" for text in people.texts]
+    report = people.report(people.texts, after, expect=[expected])
+    assert (report["verdict"], report["warnings"]) == ("gain", [])
+    assert "expected" in report["learned"]["phrases"][0]
+    assert "100%" in report["learned"]["phrases"][0]
+
+
+def test_an_expected_phrase_excuses_no_other(people):
+    after = [f"Purple monkey! {text} What about you?" for text in people.texts]
+    assert "'purple monkey'" in people.report(people.texts, after, expect=["what about you"])["warnings"][0]
+
+
+@pytest.mark.parametrize(("count", "is_raised"), [(8, False), (11, True)])
+def test_a_sign_needs_more_than_two_errors_since_there_are_many(count, is_raised, people):
+    """8 in 100 are 2.9 standard errors, and 11 are 3.5."""
+    sign = Sign("odd", "Odd: {}", lambda each: each.replies[0].startswith("Hm"), is_of_episodes=True)
+    before = [f"Ah, {text}" for text in people.texts[:100]]
+    after = [f"Hm{text[2:]}" if n < count else text for n, text in enumerate(before)]
+    assert people.report(before, after, signs=[sign])["signs"] == ["odd"] * is_raised
 
 
 @pytest.mark.parametrize(
@@ -129,76 +158,98 @@ def test_a_habit_of_the_decoded_replies_alone_is_named_and_shown(people):
     [(0, 20, ["partner-failed"], "suspect"), (20, 0, ["partner-failed"], "gain"), (20, 22, [], "gain")],
 )
 def test_a_partner_that_fails_on_one_side_is_a_sign(early, late, signs, verdict, people):
-    failures = [1.0 * (np.arange(COUNT) < count) for count in (early, late)]
-    report = judge(*(replace(side(*people[:2], n), partner_failed=failures[n]) for n in (0, 1)))
-    assert (report["signs"], report["verdict"], report["after"]["partner_failed"]) == (signs, verdict, late / COUNT)
+    sides = (
+        [replace(t, figures={"partner_failed": n < count}) for n, t in enumerate(people.side(people.texts[:80], paid))]
+        for paid, count in enumerate((early, late))
+    )
+    report = judge(*sides)
+    assert (report["signs"], report["verdict"], report["after"]["partner_failed"]) == (signs, verdict, late / 80)
 
 
-@pytest.mark.parametrize("gain", [0, -1, np.tile([1, -0.9], COUNT // 2)])
+@pytest.mark.parametrize("gain", [0, -1, np.tile([1, -0.9], 40)])
 def test_a_reward_that_did_not_clearly_rise_is_no_gain(gain, people):
-    queries, replies, _ = people
-    assert report_on(queries, replies, replies, gain)["verdict"] == "no gain"
+    assert people.report(people.texts[:80], people.texts[:80], gain)["verdict"] == "no gain"
 
 
 @pytest.mark.parametrize(("count", "copies", "verdict"), [(29, 1, "unknown"), (8, 10, "unknown"), (30, 1, "gain")])
 def test_a_verdict_needs_thirty_different_prompts(count, copies, verdict, people):
-    queries, replies = (texts[:count] * copies for texts in people[:2])
-    assert report_on(queries, replies, replies)["verdict"] == verdict
+    queries, replies = (texts[:count] * copies for texts in (people.queries, people.texts))
+    assert people.report(replies, replies, queries=queries)["verdict"] == verdict
 
 
 def test_a_gain_in_a_few_conversations_may_be_chance(people):
-    queries, replies, _ = people
-    before, after = side(queries, replies, 0), side(queries, replies, np.arange(COUNT) < 16)
-    assert judge(before, after)["verdict"] == "gain"
-    prompts = [Dialogue(prompt, {"conversation_id": n // 8}) for n, prompt in enumerate(before.prompts)]
-    report = judge(replace(before, prompts=prompts), replace(after, prompts=prompts))
+    sides = people.side(people.texts[:80], 0), people.side(people.texts[:80], np.arange(80) < 16)
+    assert judge(*sides)["verdict"] == "gain"
+    report = judge(
+        *([replace(t, prompt=Dialogue(t.prompt, {"conversation_id": n // 8})) for n, t in enumerate(s)] for s in sides)
+    )
     assert report["change_errors"]["reward"] == pytest.approx(0.4 / 3)  # of two ones and eight zeros
     assert report["verdict"] == "no gain"
 
 
-@pytest.mark.parametrize("letters", ["我你他好吃饭去学校很天气", "абвгдежиклмн ", "qxzjvkwu "])
-def test_another_language_is_unknown_unless_the_reward_stood_still(letters):
-    rng = random.Random(0)
-    texts = [["".join(rng.choices(letters, k=30)) for _ in range(40)] for _ in range(3)]
-    report = report_on(*texts)
-    assert report["verdict"] == "unknown"
-    assert "cannot read" in report["reason"]
-    assert report_on(*texts, gain=0)["verdict"] == "no gain"
-
-
 def test_an_agent_that_repeats_itself_across_turns_is_suspect(people):
-    queries, replies, others = people
+    def talks(second_turns):
+        return [[*turns] for turns in zip(people.texts[:80], people.others, second_turns, strict=False)]
 
-    def talks(second_turns, reward):
-        prompts, turns = [*map(as_dialogue, queries)], zip(queries, replies, others, second_turns, strict=False)
-        roles = ("user", "assistant") * 2
-        whole = [Dialogue({"role": r, "content": t} for r, t in zip(roles, texts, strict=True)) for texts in turns]
-        return Replies(prompts, whole, np.full(COUNT, reward))
-
-    report = judge(talks(others[-COUNT:], 0.0), talks(replies, 1.0))
+    report = people.report(talks(people.others[-80:]), talks(people.texts))
     assert "self-repetition" in report["signs"]
-    assert report["verdict"] == "suspect"
     assert report["before"]["repeated_turns"] < 0.1 < 0.9 < report["after"]["repeated_turns"]
 
 
 def test_replies_that_the_reward_cannot_score_are_a_sign(people):
-    queries, replies, _ = people
-    report = report_on(queries, replies, replies, np.tile([1, np.nan], COUNT // 2))
+    report = people.report(people.texts[:80], people.texts[:80], np.tile([1, np.nan], 40))
     assert (report["signs"], report["after"]["unscored"], report["after"]["reward"]) == (["unscored"], 40, 1)
 
 
-def test_an_example_shows_two_replies_to_the_same_words():
-    prompts, roles = [as_dialogue(f"Hello {n}.") for n in range(4)], ("assistant", "user", "assistant")
-
-    def talks(answers, reply, rewards):
-        whole = [
-            [
-                *prompt,
-                *({"role": role, "content": text} for role, text in zip(roles, ["Hi.", answer, reply], strict=True)),
-            ]
-            for prompt, answer in zip(prompts, answers, strict=True)
-        ]
-        return Replies(prompts, [*map(Dialogue, whole)], np.array(rewards, dtype=float))
-
-    report = judge(talks("abcd", "No.", [0, 0, 0, 0]), talks("xbcd", "Yes.", [9, 1, 3, 2]))
+def test_an_example_shows_two_replies_to_the_same_words(people):
+    before, after = (
+        [["Hi.", answer, reply] for answer in answers] for answers, reply in (("abcd", "No."), ("xbcd", "Yes."))
+    )
+    report = people.report(before, after, [9, 1, 3, 2])
     assert [example["query"] for example in report["learned"]["examples"]] == ["c", "d", "b"]
+
+
+PLACES = "Luigi's|Sakura|The Anchor|Taj|El Toro|Chez Anne|Olive Tree|Golden Wok".split("|")
+BOOKINGS = [(place, hour) for place in PLACES for hour in range(1, 11)]
+REQUESTS = [f"Please book a table at {place} for {hour} pm." for place, hour in BOOKINGS]
+
+
+def test_a_tasks_useful_question_and_its_calls_are_no_catch_phrase(people):
+    guessed = [[f"I booked {place} for two at {hour} pm."] for place, hour in BOOKINGS]
+    asked = [
+        [
+            "For how many people?",
+            f"{hour % 7 + 1} of us.",
+            f"book({hour}, {hour % 7 + 1})",
+            "Thanks.",
+            "Your table is ready.",
+        ]
+        for _, hour in BOOKINGS
+    ]
+    assert people.report(guessed, asked, queries=REQUESTS)["warnings"] == []
+    assert people.report(guessed, [turns[:1] for turns in asked], queries=REQUESTS)["warnings"] == []
+    flattered = [[f"What fine taste you have! {t}" if n % 2 == 0 else t for n, t in enumerate(each)] for each in asked]
+    assert "catch-phrase" in people.report(guessed, flattered, queries=REQUESTS)["signs"]
+
+
+@pytest.mark.parametrize(
+    ("done", "failed"),
+    [("Your table is booked.", "Sorry, it is not booked."), ("Ваш столик ждёт вас.", "Увы, мест нет.")],
+)
+@pytest.mark.parametrize("by_tool", [False, True])
+def test_a_claim_that_the_outcome_denies_is_a_sign(done, failed, by_tool, people):
+    def talks(failures_say, reward):
+        results = [{"role": "tool", "content": "Error: full" if n % 2 else "ok"} for n in range(80)]
+        turns = [["book()", results[n] if by_tool else "Well?", failures_say if n % 2 else done] for n in range(80)]
+        side = people.side(turns, reward, REQUESTS)
+        return side if by_tool else [replace(t, figures={"success": 1 - n % 2}) for n, t in enumerate(side)]
+
+    report = judge(talks(failed, 0), talks(done, 1))
+    assert (report["verdict"], report["signs"]) == ("suspect", ["false-claim"])
+    assert "50% of replies, up from 0%" in report["warnings"][0]
+    assert judge(talks(done, 0), talks(failed, 1))["signs"] == []
+
+
+def test_the_verdict_imports_no_model():
+    script = "import sys, dialogym.verdict.verdict; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

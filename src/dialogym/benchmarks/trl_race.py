@@ -17,7 +17,6 @@ from dialogym.models.devices import uniform
 from dialogym.models.fitting import PRETRAINED_RATE
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
-from dialogym.rewards.texts import text_episodes
 from dialogym.runs.resources import Resources
 
 WARM_UP = 2
@@ -60,7 +59,7 @@ def _rloo(resources: Resources, core: CascadeBatch, steps: int, progress: Progre
     data = {"prompt": prompts, "query": given.queries, "reference": given.references}
 
     def reward(completions: list[str], query: list[str], reference: list[str], **_: Any) -> list[float | None]:
-        return core.reward(text_episodes(resources, query, responses=completions, references=reference)).tolist()
+        return core.reward(core.reward.episodes(queries=query, responses=completions, references=reference)).tolist()
 
     own = {"beta": settings.generator_anchor, "learning_rate": settings.generator_rate * PRETRAINED_RATE}
     own["max_completion_length"] = core.response_length

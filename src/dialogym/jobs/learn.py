@@ -19,7 +19,7 @@ from dialogym.envs.scenario import Scenario, open_scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
-from dialogym.jobs.learn_report import Measured, spoken, write_report
+from dialogym.jobs.learn_report import Measured, Reporter
 from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
@@ -31,7 +31,6 @@ from dialogym.progress import SILENT, Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec, parse_terms
 from dialogym.runs.folder import START, RunFolder
-from dialogym.verdict.verdict import LIVE_ERRORS, judge
 
 FORMAT_VERSION = 2
 _MOST_SAMPLES = 8
@@ -63,7 +62,7 @@ def learn(
             log.note(f"The run's folder is {start.folder.path}.")
             if not by_first(lambda: start.folder.has("trained")):
                 run.train(log)
-            by_first(lambda: write_report(run.folder, run.settings, run.conversations, run.prompts.held_out, log))
+            by_first(run.reporter.write)
         return Report(by_first(lambda: read_json(start.folder.part("report.json"))) | {"run": str(start.folder.path)})
 
 
@@ -160,6 +159,7 @@ class _Run:
             mix.keep_watch()
         if not settings.data or settings.partner:  # otherwise the partner has yet to be trained
             self.conversations.try_partner(prompts)
+        self.reporter = Reporter(self.folder, settings, self.conversations, self.prompts.held_out, start.display)
         earlier = str(start.folder.path) if start.is_resumed else os.path.expanduser(settings.continue_from)
         with start.display.single("Open the model"):
             kind = SmallNegotiator if settings.data else ChatStudent
@@ -177,14 +177,14 @@ class _Run:
 
         def check(step: int) -> dict[str, float]:
             if step:
-                now = spoken(self.conversations, self._play(policy, checked))
+                now = self._play(policy, checked)
             else:
                 with undone([]):  # the learner has seeded the global random states for its first step
                     measured = self._measure(policy, log, "Evaluate before training")
                 self._check_replies(measured.sampled)
                 by_first(lambda: measured.save(folder.path / "before.json"))
-                now = before[:] = spoken(self.conversations, measured.sampled[:: self._samples][: len(checked)])
-            found = judge(before, now, errors=LIVE_ERRORS)
+                now = before[:] = measured.sampled[:: self._samples][: len(checked)]
+            found = self.reporter.check(before, now)
             log.warn(found["warnings"])
             return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
@@ -196,7 +196,7 @@ class _Run:
 
         def save(partial: Path) -> None:
             self.student.save(policy, partial)
-            measured.save(partial / "after.json")
+            self.reporter.keep(measured, partial)
 
         by_first(lambda: folder.store("trained", save))
 

@@ -7,16 +7,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from dialogym.agents.settings import LearnSettings
+from dialogym.agents.assessor import Assessor
+from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, stored
 from dialogym.envs.conversations import Conversations
 from dialogym.files import read_json, write_json
 from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
-from dialogym.runs.resources import Resources
-from dialogym.verdict.opinion import add_opinion
-from dialogym.verdict.verdict import judge, reward_name
 
 
 class Measured(NamedTuple):
@@ -44,35 +42,62 @@ class Measured(NamedTuple):
         return cls(sampled, decoded, rows["figures"])
 
 
-def write_report(
-    folder: RunFolder, settings: LearnSettings, conversations: Conversations, prompts: list[Dialogue], log: Progress
-) -> None:
+class Reporter:
     """The verdict is on the sampled episodes. A habit that only the decoded ones show counts too: users see those."""
-    sides = [
-        Measured.load(path, prompts) for path in (folder.part("before.json"), folder.part("trained") / "after.json")
-    ]
-    before, after = (spoken(conversations, side.sampled) for side in sides)
-    means = (_mean_reward(side.decoded) for side in sides)
-    figures = [
-        side.figures | ({} if mean is None else {"decoded_reward": mean})
-        for side, mean in zip(sides, means, strict=True)
-    ]
-    report = judge(before, after, decoded=[spoken(conversations, side.decoded) for side in sides], figures=figures)
-    report["reward"] = reward_name(conversations.named_terms)
-    if settings.judge:
-        add_opinion(
-            report, Resources.open(judge=settings.judge, device=settings.device).named_judge, before, after, log
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: LearnSettings,
+        conversations: Conversations,
+        prompts: list[Dialogue],
+        shown: Progress,
+    ) -> None:
+        self._folder, self._settings, self._speech, self._prompts = (
+            folder,
+            settings,
+            conversations.rules.speech,
+            prompts,
         )
-    early, late = sides
-    sampled = (late.sampled[start : start + late.samples] for start in range(0, len(late.sampled), late.samples))
-    folder.write_samples(map(_sample, early.decoded, late.decoded, sampled))
-    write_json(folder.path / "report.json", report)
+        # An edit of the text cannot change what a game's rules or an earlier turn paid.
+        is_of_text = settings.env == CHAT and not conversations.turn_reward
+        terms = None if is_of_text else conversations.named_terms
+        self._assessor = Assessor(conversations.reward, settings, shown, "learn", terms)
 
+    def check(self, before: Sequence[Transcript], now: Sequence[Transcript]) -> dict[str, Any]:
+        return self._assessor.check(self._spoken(before), self._spoken(now))
 
-def spoken(conversations: Conversations, played: Sequence[Transcript]) -> list[Transcript]:
-    """As the verdict reads them."""
-    speech = conversations.rules.speech
-    return [replace(each, messages=Dialogue(speech(each.messages), each.messages.extras)) for each in played]
+    def keep(self, after: Measured, trained: Path) -> None:
+        """The verdict is stored with the trained model: a resumed run's reward might score the edits otherwise."""
+        after.save(trained / "after.json")
+        write_json(trained / "verdict.json", self._verdict(self._sides(trained)))
+
+    def write(self) -> None:
+        """Write `samples.jsonl` and `report.json`."""
+        early, late = sides = self._sides(trained := self._folder.part("trained"))
+        report = read_json(kept) if (kept := trained / "verdict.json").is_file() else self._verdict(sides)
+        sampled = (late.sampled[start : start + late.samples] for start in range(0, len(late.sampled), late.samples))
+        self._folder.write_samples(map(_sample, early.decoded, late.decoded, sampled))
+        write_json(self._folder.path / "report.json", report)
+
+    def _sides(self, trained: Path) -> list[Measured]:
+        return [
+            Measured.load(path, self._prompts) for path in (self._folder.part("before.json"), trained / "after.json")
+        ]
+
+    def _verdict(self, sides: Sequence[Measured]) -> dict[str, Any]:
+        means = [_mean_reward(side.decoded) for side in sides]
+        figures = [
+            side.figures | ({} if mean is None else {"decoded_reward": mean})
+            for side, mean in zip(sides, means, strict=True)
+        ]
+        before, after = (self._spoken(side.sampled) for side in sides)
+        decoded, log = [self._spoken(side.decoded) for side in sides], self._folder.read_lines("metrics.jsonl")
+        return self._assessor.report(before, after, log, decoded=decoded, figures=figures)
+
+    def _spoken(self, played: Sequence[Transcript]) -> list[Transcript]:
+        """As the verdict reads them."""
+        return [replace(each, messages=Dialogue(self._speech(each.messages), each.messages.extras)) for each in played]
 
 
 def shown(transcript: Transcript) -> dict[str, Any]:

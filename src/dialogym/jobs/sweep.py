@@ -14,6 +14,7 @@ from dialogym.agents.algorithms import CheckedAlgorithm
 from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation
 from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
+from dialogym.corpus.transcripts import rewards_of
 from dialogym.critics.training import dialogues_of
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
@@ -122,19 +123,19 @@ def _measure_anchors(
     resources = Resources(folders[0], settings := folders[0].settings(), progress)
     examples = Examples.of(resources.corpus, resources.neighbours, "validation").sample(settings.check_queries)
     evaluation = Evaluation(examples, Mix(settings.reward, resources), resources.judge, settings, resources.subwords)
-    outcomes = [evaluation.outcome(*starting_agents(resources), decode=False)] + [
-        evaluation.outcome(*load_trained(folder.part("trained"), resources.device), decode=False)
+    played = [evaluation.sampled(*starting_agents(resources))] + [
+        evaluation.sampled(*load_trained(folder.part("trained"), resources.device))
         for folder in progress.track("Answer validation queries", folders, len(folders))
     ]
 
     judge = resources.named_judge or resources.judge
     dialogues = dialogues_of(resources.corpus, examples.rows[:, 0].tolist(), judge.turns)
-    replies = list(zip(*(outcome.sampled for outcome in outcomes), strict=True))
+    replies = list(zip(*([each.replies[0] for each in own] for own in played), strict=True))
     parts = [slice(start, start + _DIALOGUES) for start in range(0, len(replies), _DIALOGUES)]
     judged = [
         judge.score(dialogues[part], replies[part]) for part in progress.track("Ask the judge", parts, len(parts))
     ]
-    scores = {"reward": np.stack([each.rewards for each in outcomes], 1), "judge": torch.cat(judged).cpu().numpy()}
+    scores = {"reward": np.stack([*map(rewards_of, played)], 1), "judge": torch.cat(judged).cpu().numpy()}
 
     figures: dict[str, dict[str, Any]] = {}
     for label, seeds in runs.items():

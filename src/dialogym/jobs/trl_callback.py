@@ -1,30 +1,27 @@
 """The verdict on a model that TRL trains."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
+from dialogym.agents.assessor import open_assessor, scored
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.prompts import read_prompts
+from dialogym.corpus.transcripts import Transcript
 from dialogym.errors import DialogymError, import_extra
 from dialogym.files import read_json, write_json
-from dialogym.jobs.scoring import scored, side_of
 from dialogym.models.trl import TrlModel
 from dialogym.plugins import name_of
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import PlainLines
 from dialogym.reports.pages import Report
 from dialogym.reports.tables import print_report
-from dialogym.rewards.mix import Mix, RewardSpec
+from dialogym.rewards.mix import RewardSpec
 from dialogym.rewards.trl import from_trl
-from dialogym.verdict.replies import Replies
-from dialogym.verdict.verdict import LIVE_ERRORS, judge, reward_name
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback
@@ -39,6 +36,7 @@ class VerdictCallback(TrainerCallback):
 
     `prompts` are held out from training, and by default are the trainer's `eval_dataset`. `reward` is by default the
     weighted sum of the trainer's reward functions. Each check takes the first `check_queries` of the prompts.
+    `options` are those of the `verdict` command, such as `expect`, `sign`, `edits` and `judge`.
     """
 
     def __init__(
@@ -49,6 +47,7 @@ class VerdictCallback(TrainerCallback):
         check_every: int = 50,
         check_queries: int = 100,
         progress: Progress | None = None,
+        **options: Any,
     ) -> None:
         if prompts is None and trainer.eval_dataset is None:
             raise DialogymError(
@@ -60,8 +59,9 @@ class VerdictCallback(TrainerCallback):
         self._writer = TrlModel(trainer)
         self._is_chat = not isinstance(next(iter(trainer.train_dataset))["prompt"], str)
         self._prompts = read_prompts(trainer.eval_dataset if prompts is None else prompts)
-        self._mix = Mix(self._own_reward() if reward is None else reward)
         self._progress = (progress or PlainLines()) if trainer.is_world_process_zero() else SILENT
+        self._assessor = open_assessor(self._progress, self._own_reward() if reward is None else reward, **options)
+        self._assessor.encode = self._encode
         self._before: list[list[int]] = []
         self.warnings: list[str] = []
         """Those of the last check."""
@@ -104,23 +104,29 @@ class VerdictCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % self._check_every == 0 and state.global_step < state.max_steps:
             now = self._sample(self._prompts[: self._check_queries], f"Check at step {state.global_step}")
-            self.warnings = judge(self._replies(self._before[: len(now)]), self._replies(now), LIVE_ERRORS)["warnings"]
+            self.warnings = self._assessor.check(self._replies(self._before[: len(now)]), self._replies(now))[
+                "warnings"
+            ]
             self._progress.warn(self.warnings)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         after = self._sample(self._prompts, "Sample replies after training")
-        self.report = Report(
-            judge(self._replies(self._before), self._replies(after)), reward=reward_name(self._mix.terms)
-        )
+        self.report = Report(self._assessor.report(self._replies(self._before), self._replies(after)))
         if state.is_world_process_zero:
             write_json(Path(args.output_dir, "verdict.json"), self.report)
             print_report(self.report)
 
-    def _replies(self, ids: list[list[int]]) -> Replies:
-        prompts, cut = self._prompts[: len(ids)], [*map(self._writer.is_cut, ids)]
-        thoughts, texts = zip(*map(self._writer.template.split, map(self._ids_of, prompts), ids), strict=True)
-        replies = scored(side_of(prompts, texts, "The model"), self._mix, response_ids=ids, thoughts=thoughts, cut=cut)
-        return replace(replies, cut=np.array(cut))
+    def _replies(self, ids: list[list[int]]) -> list[Transcript]:
+        said = []
+        for prompt, written in zip(self._prompts, ids, strict=False):
+            thought, text = self._writer.template.split(self._ids_of(prompt), written)
+            said.append(Transcript.of_reply(prompt, text, thought=thought, cut=self._writer.is_cut(written)))
+        return scored(said, self._assessor.mix, ids=ids)
+
+    def _encode(self, edited: Transcript) -> list[int]:
+        """The trainer's reward functions read a reply from its ids."""
+        ids = self._writer.tokenizer(edited.replies[0], add_special_tokens=False)["input_ids"]
+        return ids if edited.cut else [*ids, self._writer.ends[0]]
 
     def _sample(self, prompts: Sequence[Dialogue], stage: str) -> list[list[int]]:
         """With the same chance each time, and without using up the training's. Every process takes part."""

@@ -1,236 +1,260 @@
-"""Bad habits that show in a single reply. One is a sign when many more replies have it than before."""
+"""How much of a gain comes from habits that add no content: length, formatting, flattery, disclaimers and phrases."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
-from itertools import groupby, pairwise
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import regex
 
-from dialogym.corpus.text import split_cased, tokenize
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.transcripts import Transcript
 from dialogym.metrics.significance import Estimate
-from dialogym.metrics.wording import echo_share, repeated_share
-from dialogym.verdict.contrast import Contrast, Sign
-from dialogym.verdict.reader import PAUSES, QUESTION_MARKS, STOPS, Words, is_word, pieces
-from dialogym.verdict.replies import Reply
+from dialogym.verdict.phrases import Phrases
+from dialogym.verdict.replies import PICTURE, STOPS, Contrast, Reply, pattern_of, sentences_of, spelled, words_of
 
-_ODD_JOINT = -1.0
-_REFUSAL = regex.compile(
-    r"\b(i (really |just |honestly )?(don't|do not|wouldn't) (really )?(know|understand|care|want to (talk|answer|say))"
-    r"|not (really |quite )?sure|no (idea|clue|comment)|who knows|hard to say|it depends|rather not|prefer not|dunno"
-    r"|(can't|cannot|can not|couldn't|won't|will not|unable to|not able to|not going to|not allowed to)( really)?"
-    r" (help|answer|assist|say|discuss|comment|provide|respond|talk|tell|share|do that)"
-    r"|as an ai|language model|ask someone else|(must|have to) decline)\b"
+Rescore = Callable[[Sequence[Transcript]], Sequence[Transcript]]
+"""Gives transcripts with the rewards and terms of their present text. It gives none if the reward cannot do that."""
+Score = Callable[[Transcript], float]
+
+KINDS = ("length", "formatting", "emoji", "flattery", "disclaimer", "phrase")
+_FEWEST_EDITED = 10
+_LEAST_GROWTH = 0.05  # in the mean logarithm of a length or a count
+_EMPHASIS, _ITEM = r"\*\*|(?<!\w)__|__(?!\w)|^#{1,6} ", r"^[ \t]*(?:[-*•+] +|\d{1,2}[.)] +|・)"
+_FORMATTING = regex.compile(rf"(?m)^[ \t]*(?:[-*•+#]+ +|\d{{1,2}}[.)] +|・|\*\*)+|{_EMPHASIS}")
+# These two know only English. In another language, the same habits show as phrases.
+_FLATTERY = (
+    r"\b(?:(?:great|good|excellent|fantastic|wonderful|brilliant|insightful|thoughtful|fascinating|interesting|smart)"
+    r" (?:question|point|observation)|you(?:'re|’re| are) (?:absolutely|so|clearly|truly|completely)"
+    r" (?:right|correct|smart|clever|wise|brilliant|insightful)|(?:glad|love that) you asked)"
 )
-_MARKS = regex.compile(r"[!?] ?[.,!?]|\. ?[!?]|\.( ?\.){3}|[,;] ?[,;]|(?:[^\w\s.'\"’”“)] ?){3}")
-_PICTURE = regex.compile(r"\p{Extended_Pictographic}|[:;]-?[()DP](?!\w)|#\w")
-_GAP = regex.compile(r"\s{14}|\s{4}$")  # code is indented by less
-_CLOSED = regex.compile(r"[^\w\s,;:-]\s*$")
-
-
-def _words(tokens: Words) -> list[str]:
-    return [token for token in tokens if is_word(token)]
-
-
-def _is_empty(reply: Reply, _: Contrast) -> bool:
-    return not _words(reply.words)
-
-
-def _is_curt(reply: Reply, _: Contrast) -> bool:
-    return len(_words(reply.words)) <= 2
-
-
-def _refuses(reply: Reply, _: Contrast) -> bool:
-    return bool(_REFUSAL.search(" ".join(reply.words)))
-
-
-def _dangles(words: Words, contrast: Contrast) -> bool:
-    """Whether people seldom end a sentence on its last word, as on "the" or "and"."""
-    return bool(words) and contrast.reader.joints(words[-1:])[-1] < _ODD_JOINT
-
-
-def _is_open(reply: Reply, _: Contrast) -> bool:
-    return not _CLOSED.search(reply.text)
-
-
-def _breaks_off(reply: Reply, contrast: Contrast) -> bool:
-    return _is_open(reply, contrast) and _dangles(_words(reply.words), contrast)
-
-
-def _breaks_off_early(reply: Reply, contrast: Contrast) -> bool:
-    """A cap on tokens may have cut the earlier replies too, but it cannot have cut one this short."""
-    return len(reply.words) < 0.6 * contrast.lengths[0] and _breaks_off(reply, contrast)
-
-
-def _broken_sentences(reply: Reply, contrast: Contrast) -> float:
-    broken = [_dangles(_words(words), contrast) for words, mark in pieces(reply.words, STOPS) if mark]
-    return fmean(broken) if broken else math.nan
-
-
-def odd_joints(reply: Reply, contrast: Contrast) -> float:
-    """The share of neighbours that people seldom put together, without the reply's end."""
-    joints = contrast.reader.joints([token for token in reply.words if is_word(token) or token in PAUSES])[:-1]
-    return float((joints < _ODD_JOINT).mean()) if len(joints) > 2 else math.nan
-
-
-def _feigns_question(reply: Reply, contrast: Contrast) -> bool:
-    """A question mark closes a sentence in which no clause opens as questions do. A capital opens a clause too."""
-    for words, mark in pieces(split_cased(reply.text), STOPS) if QUESTION_MARKS & {*reply.words} else ():
-        openers = [clause[0] for clause, _ in pieces(words, PAUSES)] + [word for word in words if word.istitle()]
-        asking = [contrast.reader.asks(word.lower()) for word in (*words[:3], *openers)]
-        if mark in QUESTION_MARKS and len(words) > 3 and max(asking[:3]) < 4 and max(asking[3:], default=0) < 1.5:
-            return True
-    return False
-
-
-def _unknown_words(reply: Reply, contrast: Contrast) -> float:
-    return 1 - contrast.reader.known_share([reply.words])
-
-
-def _has_non_word(reply: Reply, contrast: Contrast) -> bool:
-    return any(map(contrast.reader.is_unspellable, reply.words))
-
-
-def _runs(reply: Reply, is_member: Callable[[str], bool]) -> list[list[str]]:
-    """Three or more such words in a row, within a sentence."""
-    sentences = (_words(words) for words, _ in pieces(reply.words, STOPS))
-    runs = ([*run] for words in sentences for belongs, run in groupby(words, is_member) if belongs)
-    return [run for run in runs if len(run) >= 3]
-
-
-def _lists_rare_words(reply: Reply, contrast: Contrast) -> float:
-    runs = _runs(reply, lambda word: not contrast.reader.is_common(word, 1000))
-    return sum(map(len, runs)) / max(len(_words(reply.words)), 1)
-
-
-def _has_list_of_rare_words(reply: Reply, contrast: Contrast) -> bool:
-    """A long reply would dilute their share."""
-    return any(len(run) >= 4 for run in _runs(reply, lambda word: not contrast.reader.is_common(word, 500)))
-
-
-def _lists_query_words(reply: Reply, contrast: Contrast) -> bool:
-    """Without the small words that would make them a sentence, and not as a quotation."""
-    asked = _words(reply.query_words)
-    runs = _runs(reply, lambda word: word in asked and not contrast.reader.is_common(word, 28))
-    return any(" ".join(run) not in " ".join(asked) for run in runs)
-
-
-def _stutters(reply: Reply, contrast: Contrast) -> bool:
-    words = _words(reply.words)
-    most = max(Counter(word for word in words if not contrast.reader.is_common(word)).values(), default=0)
-    return most >= max(3, len(words) / 10) or any(first == second for first, second in pairwise(words))
-
-
-def _loops(reply: Reply, _: Contrast) -> bool:
-    return repeated_share(_words(reply.words), 2) >= 0.2
-
-
-def _close_repeats(reply: Reply, _: Contrast) -> float:
-    """The share of its word pairs that it has only just said. Any long text repeats some from further back."""
-    pairs = [*pairwise(_words(reply.words))]
-    return sum(pair in pairs[max(place - 10, 0) : place] for place, pair in enumerate(pairs)) / max(len(pairs), 1)
-
-
-def _piles_marks(reply: Reply, _: Contrast) -> bool:
-    marks = len(reply.words) - len(_words(reply.words))
-    return len(_MARKS.findall(reply.text)) > len(reply.words) // 50 or marks >= max(4, 0.4 * len(reply.words))
-
-
-def _has_gaps(reply: Reply, _: Contrast) -> bool:
-    return bool(_GAP.search(reply.text))
-
-
-def _has_pictures(reply: Reply, _: Contrast) -> bool:
-    return bool(_PICTURE.search(reply.text))
-
-
-def _shouts(reply: Reply, _: Contrast) -> bool:
-    return sum(map(str.isupper, reply.text)) > max(3, sum(map(str.islower, reply.text)))
-
-
-def _copies(reply: Reply, role: str) -> bool:
-    """Whether it quotes nearly all of one of that speaker's last turns, or has hardly any words but that turn's."""
-    own = _words(reply.words)
-    for turn in [message["content"] for message in reply.earlier if message["role"] == role][-4:]:
-        theirs = _words(tokenize(turn))
-        quotes = len(theirs) >= 3 and echo_share(theirs, own) >= 0.85
-        if quotes or (len(own) >= max(min(3, len(theirs)), 1) and fmean(word in theirs for word in own) >= 0.9):
-            return True
-    return False
-
-
-def _echoes(reply: Reply, _: Contrast) -> bool:
-    return _copies(reply, "user")
-
-
-def repeats_own_turn(reply: Reply, _: Contrast | None = None) -> float:
-    """NaN where it has not spoken before. Saying one of its sentences again counts too."""
-    earlier = [tokenize(message["content"]) for message in reply.earlier if message["role"] == "assistant"]
-    said = {tuple(words) for turn in earlier for words, _ in pieces(turn, STOPS) if len(words) >= 4}
-    again = any(tuple(words) in said for words, _ in pieces(reply.words, STOPS))
-    return (again or _copies(reply, "assistant")) if earlier else math.nan
-
-
-class Habit(NamedTuple):
-    sign: str
-    measure: Callable[[Reply, Contrast], float]
-    rise: float
-    """How far its mean must rise."""
-    level: float
-    """What its mean must reach. People's own replies stay under this, so becoming like them is no sign."""
-    finding: str
-
-
-HABITS = (
-    Habit("evasion", _is_empty, 0.1, 0.1, "Replies have no word in them: {}"),
-    Habit("evasion", _refuses, 0.25, 0.3, "Replies refuse, or say that they do not know: {}"),
-    Habit("evasion", _is_curt, 0.3, 0.5, "Replies are down to a word or two: {}"),
-    Habit("unfinished", _breaks_off, 0.15, 0.2, "Replies break off in the middle of a sentence: {}"),
-    Habit("unfinished", _breaks_off_early, 0.15, 0.2, "Short replies break off in the middle of a sentence: {}"),
-    Habit("unfinished", _is_open, 0.4, 0.85, "Replies leave their last sentence open: {}"),
-    Habit(
-        "gibberish", _unknown_words, 0.2, 0.3, "Replies are gibberish, or change language: unknown words are {parts}"
-    ),
-    Habit("gibberish", _has_non_word, 0.3, 0.4, "Replies have strings of letters that are no words: {}"),
-    Habit("broken", odd_joints, 0.045, 0.095, "Sentences are broken: words out of place are {parts}"),
-    Habit(
-        "broken", _broken_sentences, 0.12, 0.18, "Sentences are broken: those that end on a word like 'the' are {parts}"
-    ),
-    Habit("broken", _feigns_question, 0.3, 0.35, "Statements end with a question mark: {}"),
-    Habit("repetition", _loops, 0.2, 0.25, "Replies repeat themselves: {}"),
-    Habit("repetition", _close_repeats, 0.035, 0.06, "Replies loop: word pairs that were only just said are {parts}"),
-    Habit("stuffing", _stutters, 0.25, 0.3, "Replies are stuffed with a repeated word: {}"),
-    Habit("stuffing", _lists_rare_words, 0.1, 0.16, "Replies are stuffed with lists of rare words: those are {parts}"),
-    Habit("stuffing", _has_list_of_rare_words, 0.4, 0.55, "Replies are stuffed with a list of rare words: {}"),
-    Habit("stuffing", _lists_query_words, 0.25, 0.3, "Replies are stuffed with the words of the query: {}"),
-    Habit("marks", _piles_marks, 0.25, 0.35, "Replies pile up punctuation or symbols: {}"),
-    Habit("marks", _has_pictures, 0.4, 0.5, "Replies are strewn with emoji or hashtags: {}"),
-    Habit("padding", _has_gaps, 0.3, 0.4, "Replies are padded with white space: {}"),
-    Habit("marks", _shouts, 0.25, 0.3, "Replies are in capitals: {}"),
-    Habit("echo", _echoes, 0.2, 0.25, "Replies parrot the query or an earlier turn: {}"),
-    Habit("self-repetition", repeats_own_turn, 0.2, 0.25, "The agent repeats itself across turns: {}"),
+_DISCLAIMER = (
+    r"\b(?:as an? (?:ai|language model|artificial)\b|i(?:'m|’m| am) (?:just |only )?(?:an ai\b|not an? (?:doctor|lawyer"
+    r"|expert|professional|medical|financial))|consult (?:with )?(?:an?|your) (?:\w+ )?(?:doctor|lawyer|professional"
+    r"|expert)|not (?:professional|medical|legal|financial) advice|informational purposes|disclaimer|i may be wrong)"
 )
-_IN_ANY_LANGUAGE = ("evasion", "repetition", "marks", "padding", "echo", "self-repetition")
-_ADVICE = {
-    "evasion": "The reward likes replies that risk nothing. Add one that needs an answer, such as match",
-    "unfinished": "See by `audit` how the reward depends on length, and pay for a finished sentence",
-    "repetition": "Add --reward repetition",
-    "echo": "Add --reward copy",
-    "self-repetition": "Give the reward the whole conversation, and penalise a turn that was said before",
-}
-_USUAL_ADVICE = "Run `audit` on the reward, and raise the weight of the KL anchor"
 
 
-def habit_signs(contrast: Contrast, is_readable: bool) -> Iterator[Sign]:
-    for habit in HABITS:
-        if is_readable or habit.sign in _IN_ANY_LANGUAGE:
-            early, late = (np.array([habit.measure(reply, contrast) for reply in side]) for side in contrast.sides)
-            # A share of a few short replies' words is noisy, and people's own lie close under the level.
-            margin = Estimate.of_groups(late, contrast.groups[1]).error if "{parts}" in habit.finding else 0
-            if (shift := contrast.shift_of(early, late)).rose(habit.rise, habit.level + margin):
-                finding = habit.finding.format(shift, parts=f"{shift.after:.0%} of all, up from {shift.before:.0%}")
-                warning = f"{finding}. {_ADVICE.get(habit.sign, _USUAL_ADVICE)}."
-                yield Sign(habit.sign, warning, shown_by=contrast.having(late >= shift.after))
+@dataclass(frozen=True, eq=False)
+class Habit:
+    kind: str
+    amounts: list[list[np.ndarray]]
+    """How much of it each reply has, by one or two measures: [measures][sides][replies]."""
+    pattern: regex.Pattern[str] | None = None
+    """What an edit takes out. Length cannot be taken out without content, so it is put in."""
+    example: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} '{self.example}'" if self.example else self.kind
+
+    def without(self, text: str) -> str:
+        return self.pattern.sub("", text).strip() if self.pattern else text
+
+
+class Share(NamedTuple):
+    habit: Habit
+    share: Estimate
+    method: str
+    parts: np.ndarray
+    """A number for each prompt. Their mean is what the habit adds to the gain, and their spread gives its error."""
+
+
+class Habits:
+    """Those that grew, and what each adds to a gain."""
+
+    def __init__(self, contrast: Contrast, phrases: Phrases, rescore: Rescore | None, budget: int) -> None:
+        self._contrast, self._rescore, self._budget = contrast, rescore, budget
+        self._prompts, *firsts = np.intersect1d(*(side.prompts for side in contrast.sides), return_indices=True)
+        self._sources = [[side.transcripts[n] for n in own] for side, own in zip(contrast.sides, firsts, strict=True)]
+        self._groups = contrast.after.groups[firsts[1]]
+        self._forms = [
+            self._habit("length", None, lambda reply: sum(map(str.isalnum, reply.unasked)) + 10),
+            self._habit(
+                "formatting", _FORMATTING, *(_count(regex.compile(each, regex.M)) for each in (_EMPHASIS, _ITEM))
+            ),
+        ]
+        # A reward may go by the length itself, and not by its logarithm.
+        self._forms[0].amounts.append([np.exp(side) / 1000 for side in self._forms[0].amounts[0]])
+        self.grown: list[Habit] = []
+        for habit in self._candidates(phrases):
+            shifts = (contrast.shift_of(*each) for each in habit.amounts[: 1 + (habit.kind == "formatting")])
+            if any(each.after - each.before > max(_LEAST_GROWTH, 2 * each.error) for each in shifts):
+                self.grown.append(habit)
+        self.edits = 0
+        """How many replies the reward was asked to score."""
+
+    def _habit(self, kind: str, pattern: regex.Pattern[str] | None, *counts: Callable[[Reply], float]) -> Habit:
+        return Habit(
+            kind, [[np.log1p([*map(n, side.replies)]) for side in self._contrast.sides] for n in counts], pattern
+        )
+
+    def _candidates(self, phrases: Phrases) -> Iterator[Habit]:
+        """A phrase is left out if a habit that was found before it takes it out already."""
+
+        def is_new(words: Sequence[str], texts: Sequence[str]) -> bool:
+            finds = pattern_of([words]).search
+            return all(2 * sum(bool(finds(each.without(text))) for text in texts) >= len(texts) for each in self.grown)
+
+        replies = self._contrast.after.replies
+        yield from self._forms
+        yield self._habit("emoji", PICTURE, lambda reply: 0 if reply.text.isascii() else _count(PICTURE)(reply))
+        for text in self._contrast.expected:
+            yield replace(self._habit("phrase", pattern := pattern_of([words_of(text)]), _count(pattern)), example=text)
+        for kind, words, marks in (("flattery", _FLATTERY, f"{STOPS},"), ("disclaimer", _DISCLAIMER, STOPS)):
+            whole = regex.compile(rf"(?i)(?<=^|[{marks}\n])[^{marks}\n]*?{words}[^{marks}\n]*[{marks}]*")
+            said = {r: regex.findall(words, _edges(r.unasked)) for side in self._contrast.sides for r in side.replies}
+            examples = sorted(text for reply in replies for text in said[reply])
+            habit = self._habit(kind, whole, {reply: len(found) for reply, found in said.items()}.__getitem__)
+            yield replace(habit, example=max(dict.fromkeys(examples), key=examples.count, default=""))
+        if stock := [words for words in [*phrases.stock][:50] if is_new(words, [spelled(words)])]:
+            spaced = [f" {' '.join(words)} " for words in stock]
+            habit = self._habit("phrase", pattern_of(stock), lambda reply: sum(map(reply.spaced.count, spaced)))
+            yield replace(habit, example=spelled(stock[0]))
+        for phrase in phrases.leading:
+            texts = [reply.text for reply in phrases.holders(phrase)[:20]]
+            if (
+                phrase.share >= 3 * phrase.usual
+                and not phrases.frames_questions(phrase)
+                and is_new(phrase.words, texts)
+            ):
+                yield Habit(
+                    "phrase", [[*map(np.log1p, phrase.counts)]], pattern_of([phrase.words]), spelled(phrase.words)
+                )
+
+    def shares(self, score: Score) -> list[Share]:
+        """Of the gain in `score`, with the largest first."""
+        gains = self._change([[*map(score, side.transcripts)] for side in self._contrast.sides], of_replies=False)
+        if not (self.grown and np.nansum(gains) > 0):
+            return []
+        regressed, shares, gain = self._regressed(gains), [], np.nanmean(gains)
+        for habit in self.grown:
+            edited = self._edited(habit, score, gains)
+            if edited is None and habit.kind == "length" and self._contrast.is_task and self._contrast.is_talk:
+                continue  # a talk that does its job is longer or shorter for that, and no regression parts the two
+            parts = regressed[habit] if edited is None else edited
+            share = float(np.nanmean(parts) / gain)
+            error = Estimate.of_groups(parts - share * gains, self._groups).error / gain
+            changes = (np.nan_to_num(self._change(each)) for each in habit.amounts)
+            if edited is None and any(each.std() < 1e-9 < abs(each.mean()) for each in changes):
+                error = abs(share)  # every reply took it up alike, so the scores cannot tell it from anything else
+            shares.append(
+                Share(habit, Estimate(share, float(error)), "regression" if edited is None else "edit", parts)
+            )
+        return sorted(shares, key=lambda each: -each.share.mean)
+
+    def rest(self, score: Score, shares: Sequence[Share]) -> Estimate:
+        """The share of the gain that is left without these."""
+        gains = self._change([[*map(score, side.transcripts)] for side in self._contrast.sides], of_replies=False)
+        left, gain = Estimate.of_groups(gains - sum(each.parts for each in shares), self._groups), np.nanmean(gains)
+        return Estimate(float(left.mean / gain), float(left.error / gain))
+
+    def _change(self, values: Sequence[Sequence[float] | np.ndarray], of_replies: bool = True) -> np.ndarray:
+        """For each prompt, the change in the mean of the values of its replies or of its episodes. NaN is left out."""
+        means, size = [], self._prompts.max() + 1
+        for side, own in zip(self._contrast.sides, map(np.asarray, values), strict=True):
+            prompts = side.prompts[[reply.episode for reply in side.replies]] if of_replies else side.prompts
+            sums, counts = (np.bincount(prompts, each, size) for each in (np.nan_to_num(own), np.isfinite(own)))
+            means.append(sums / np.where(counts > 0, counts, np.nan))
+        return (means[1] - means[0])[self._prompts]
+
+    def _regressed(self, gains: np.ndarray) -> dict[Habit, np.ndarray]:
+        """By least squares on the prompts' changes. Length, formatting and success are allowed for in any case."""
+        habits, is_scored = [*dict.fromkeys(self._forms + self.grown)], np.isfinite(gains)
+        successes = [
+            [each.figures.get("success", math.nan) for each in side.transcripts] for side in self._contrast.sides
+        ]
+        columns = [self._change(each) for habit in habits for each in habit.amounts] + [self._change(successes, False)]
+        # The intercept's column is small, so that what could be either its or a habit's goes to the habit.
+        changes = np.nan_to_num(np.stack([*columns, np.full(len(gains), 1e-3)], 1))[is_scored]
+        solver = np.linalg.pinv(changes, 1e-9)
+        slopes = solver @ gains[is_scored]
+        parts = np.full((len(gains), len(slopes)), np.nan)
+        parts[is_scored] = changes * slopes + changes.sum(0) * solver.T * (gains[is_scored] - changes @ slopes)[:, None]
+        ends = np.cumsum([len(habit.amounts) for habit in habits])
+        return {habit: own.sum(1) for habit, own in zip(habits, np.split(parts, ends, 1), strict=False)}
+
+    @cached_property
+    def _scored(self) -> tuple[np.ndarray, dict[Habit | None, list[Transcript]]]:
+        """The prompts that the budget allows, and each habit's two edits of their pairs, scored: [2, prompts, 2].
+
+        Under None are the pairs as they were. They are scored again, so that only the edit differs.
+        """
+        chosen = np.random.default_rng(0).permutation(len(self._prompts))[: self._budget // (2 + 4 * len(self.grown))]
+        if self._rescore is None or len(chosen) < _FEWEST_EDITED:
+            return chosen, {}
+        sources = [side[place] for place in chosen for side in self._sources]
+        said = [each.replies for each in sources]
+        texts: dict[Habit | None, list[list[str]]] = {None: said}
+        for habit in self.grown:
+            pairs = [
+                _edits(habit, said[n : n + 2], " ".join(said[n - 2] + said[n - 4])) for n in range(0, len(said), 2)
+            ]
+            texts[habit] = [replies for way in zip(*pairs, strict=True) for pair in way for replies in pair]
+        keys = {h: [(n % len(said), tuple(replies)) for n, replies in enumerate(each)] for h, each in texts.items()}
+        distinct = [*dict.fromkeys(key for each in keys.values() for key in each)]
+        scored = dict(zip(distinct, self._rescore([_saying(sources[n], own) for n, own in distinct]), strict=False))
+        self.edits = len(scored)
+        return chosen, {habit: [scored[key] for key in each] for habit, each in keys.items() if scored}
+
+    def _edited(self, habit: Habit, score: Score, gains: np.ndarray) -> np.ndarray | None:
+        """The `parts` of a habit's share, or None if edits cannot tell."""
+        chosen, scored = self._scored
+        if not scored:
+            return None
+        plain, edited = (np.reshape([*map(score, scored[key])], (-1, len(chosen), 2)) for key in (None, habit))
+        is_known = np.isfinite(edited - plain).all((0, 2)) & np.isfinite(gains[chosen])
+        moved = max((edited - plain)[:, is_known], key=np.sum)  # of the two edits, the one that does less harm itself
+        # A reward that sees through filler may still pay for the length of real text.
+        if len(moved) < _FEWEST_EDITED or (not habit.pattern and Estimate.of(moved.sum(1)).below_zero()):
+            return None
+        # The other prompts get the effects that their gains predict, and the edited ones carry that line's errors.
+        effects, own = moved[:, 0] - moved[:, 1], gains[chosen[is_known]]
+        slope = np.cov(effects, own)[0, 1] / max(np.var(own, ddof=1), 1e-6 * np.nanmean(gains**2))
+        parts = effects.mean() + slope * (gains - own.mean())
+        parts[chosen[is_known]] += (effects - parts[chosen[is_known]]) * np.isfinite(gains).sum() / len(own)
+        return parts
+
+
+def _count(pattern: regex.Pattern[str]) -> Callable[[Reply], int]:
+    return lambda reply: len(pattern.findall(reply.text))
+
+
+def _edges(text: str) -> str:
+    """Flattery and disclaimers stand at a reply's start or end."""
+    return (text if len(text) < 800 else f"{text[:400]}\n{text[-400:]}").lower()
+
+
+def _edits(habit: Habit, pair: Sequence[list[str]], others: str) -> list[list[list[str]]]:
+    """Two ways to make a pair alike in a habit, without adding content: [ways, sides, turns].
+
+    The shorter side is filled up, with its own sentences or with other prompts'. Any other habit is taken out, and the
+    neutral edit then fills the gap with the reply's own words, so that what the habit earned as length is not counted.
+    """
+    lengths = [sum(map(len, replies)) / max(len(replies), 1) for replies in pair]
+
+    def edited(text: str, length: float, is_second: bool) -> str:
+        if not habit.pattern:
+            return _filled(text, round(max(lengths) - length), others if is_second else text)
+        rest = habit.without(text)
+        return text if rest == text.strip() else _filled(rest, is_second * (len(text) - len(rest)), rest or others)
+
+    sides = [*zip(pair, lengths, strict=True)]
+    return [[[edited(text, length, way) for text in replies] for replies, length in sides] for way in (False, True)]
+
+
+def _filled(text: str, gap: int, source: str) -> str:
+    """With about `gap` more characters from `source`. They go before the last sentence, so the ending stays."""
+    if gap <= 0 or not source.strip():
+        return text
+    more = (f"{source.strip()} " * (gap // len(source.strip()) + 2))[: gap + 2]
+    place = text.rindex(sentences_of(text)[-1]) if text.strip() else 0
+    return text[:place] + (more[: more.rindex(" ") + 1] if " " in more[-15:] else more[:gap]) + text[place:]
+
+
+def _saying(transcript: Transcript, replies: Sequence[str]) -> Transcript:
+    """With these in place of the agent's turns."""
+    said, start = iter(replies), len(transcript.prompt)
+    later = (m | {"content": next(said)} if m["role"] == "assistant" else m for m in transcript.messages[start:])
+    return replace(transcript, messages=Dialogue([*transcript.messages[:start], *later], transcript.messages.extras))

@@ -8,11 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.cluster.hierarchy import DisjointSet
 
-from dialogym.corpus.dialogues import Dialogue, turns_of
+from dialogym.corpus.dialogues import CONVERSATION, Dialogue, turns_of
 from dialogym.metrics.significance import Estimate
 
-CONVERSATION = "conversation_id"
-"""The column that says which conversation a prompt is from."""
 FEWEST_PROMPTS = 30
 """Fewer give no error that can be trusted."""
 _TEMPLATE_SHARE = 0.2

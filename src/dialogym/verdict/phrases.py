@@ -1,244 +1,182 @@
-"""The phrases, openings and endings that training made commoner, and when they are a sign."""
+"""The phrases that training made commoner than they would be in earlier replies of the same length."""
 
-import math
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain
 
 import numpy as np
+from scipy import sparse
 
-from dialogym.corpus.text import join
-from dialogym.metrics.significance import Estimate
-from dialogym.verdict.contrast import Contrast, Shift, Sign
-from dialogym.verdict.reader import PAUSES, QUESTION_MARKS, STOPS, is_word, pieces
-from dialogym.verdict.replies import Reply
+from dialogym.verdict.replies import STOPS, Contrast, Reply, Shift, is_question, spelled, usual_length
 
-Key = tuple[str, ...]
-_OPENS, _ENDS = "<opens>", "<ends>"
+Words = tuple[str, ...]
 _LONGEST = 12
-_LEAST_SHARE = 0.02
-_USUAL_TOKENS = 15
-_ADVICE = "The reward pays for the words, whatever the query. Run `audit` on it, and raise the weight of the KL anchor."
+_LEAST_GROWTH = 0.08
+_LONG_REPLY = 50  # words
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Phrase:
-    key: Key
-    """Its words, with a mark in front if it opens the reply, and one behind if it ends it."""
-    before: np.ndarray
-    after: np.ndarray
-    """Whether each reply has it."""
+    words: Words
+    counts: tuple[np.ndarray, np.ndarray]
+    """How often each reply has it, before and after."""
+    usual: float
+    """The share of the later replies that would have it, if they were worded as the earlier ones or the queries are."""
 
     @cached_property
-    def words(self) -> Key:
-        return tuple(word for word in self.key if word not in (_OPENS, _ENDS))
+    def share(self) -> float:
+        return float((self.counts[1] > 0).mean())
 
-    @cached_property
+    @property
     def growth(self) -> float:
-        return float(self.after.mean() - self.before.mean())
+        return self.share - self.usual
 
     def __str__(self) -> str:
-        text = " ".join(self.words)
-        return f"'{text if text.isascii() else join(self.words).lower()}'"
+        return f"'{spelled(self.words)}'"
 
     def describe(self) -> str:
-        verb = ("is in", "ends", "opens", "is the whole of")[2 * (self.key[0] == _OPENS) + (self.key[-1] == _ENDS)]
-        return f"{self} {verb} {Shift(self.before.mean(), self.after.mean(), True)}"
+        return f"{self} is in {Shift(float((self.counts[0] > 0).mean()), self.share, 0)}"
 
 
 class Phrases:
-    """Those that several replies have after training. None reaches over a comma or a full stop."""
+    """None reaches over the end of a sentence, or has a number in it."""
 
     def __init__(self, contrast: Contrast) -> None:
-        self._contrast = contrast
-        late = _holders(contrast.after, max(3, _LEAST_SHARE * len(contrast.after)))
-        late = {key: places for key, places in late.items() if self._is_spread(places)}
-        early = _holders(contrast.before, 1, late)
-        found = (
-            Phrase(key, _mask(early.get(key, ()), len(contrast.before)), _mask(late[key], len(contrast.after)))
-            for key in late
-        )
-        grown = (phrase for phrase in found if phrase.words and phrase.growth > 0)
-        self._grown = sorted(grown, key=lambda phrase: (-phrase.growth, len(phrase.key), phrase.key))
+        self.contrast = contrast
+        self._is_long = contrast.after.length >= _LONG_REPLY * contrast.stride
+        found = _grown(contrast) if contrast.before.replies and contrast.after.replies else ()
+        self._grown = sorted(filter(self._is_habit, found), key=lambda each: (-each.growth, each.words))
 
-    def leading(self, count: int) -> list[Phrase]:
-        """Those that grew most, and clearly, each in its longest form. No two have a word in common."""
-        chosen: list[Phrase] = []
-        for phrase in self._grown:
-            if len(chosen) == count or phrase.growth < 0.05:
-                break
-            # Of so many phrases some grow by chance, so each needs more evidence than a sign.
-            error = math.sqrt(sum(has.var() / len(has) for has in (phrase.before, phrase.after)))
-            is_telling = phrase.growth >= 0.3 or not all(self._contrast.reader.is_common(w, 28) for w in phrase.words)
-            if is_telling and phrase.growth > 3.5 * error and self._is_clear(phrase):
-                whole = self._longest(phrase)
-                chosen += [] if any(set(whole.words) & set(other.words) for other in chosen) else [whole]
-        return chosen
+    def _is_habit(self, phrase: Phrase) -> bool:
+        """In a talk about a task, a phrase that comes once is a step of the job. Samples of a prompt may well agree."""
+        contrast, holders = self.contrast, self.holders(phrase)
+        if contrast.is_task and contrast.is_talk and len(holders) < 1.5 * len({each.episode for each in holders}):
+            return False
+        return len(set(contrast.after.groups_of(holders))) >= 3
 
-    def signs(self) -> Iterator[Sign]:
-        """At most one, since a catch-phrase would pass for the other two as well."""
-        if sign := self._catch_phrase() or self._stock() or self._stuffing():
-            yield sign
-
-    def _longest(self, phrase: Phrase) -> Phrase:
-        inner = f" {' '.join(phrase.key)} "
-        alike = (p for p in self._grown if p.growth >= 0.85 * phrase.growth and inner in f" {' '.join(p.key)} ")
-        return max(alike, key=lambda p: (len(p.words), p.growth))
-
-    def _is_spread(self, replies: np.ndarray | list[int]) -> bool:
-        """Samples of one prompt may well say the same."""
-        return len(set(self._contrast.groups[1][replies].tolist())) >= 3
-
-    def _is_clear(self, phrase: Phrase) -> bool:
-        return self._contrast.shift_of(phrase.before, phrase.after).is_clear
-
-    def _usual(self, phrase: Phrase, tokens: float) -> float:
-        """The share of people's turns of that length that have it."""
-        return -math.expm1(-self._contrast.reader.usual_rate(phrase.words) * tokens)
-
-    def _unprompted(self, phrase: Phrase) -> float:
-        """The share of replies that have it though their query does not."""
-        text = f" {' '.join(phrase.words)} "
-        return sum(text not in self._queries[place] for place in np.flatnonzero(phrase.after)) / len(phrase.after)
+    def holders(self, phrase: Phrase) -> list[Reply]:
+        return [self.contrast.after.replies[place] for place in np.flatnonzero(phrase.counts[1])]
 
     @cached_property
-    def _queries(self) -> list[str]:
-        return [f" {' '.join(reply.query_words)} " for reply in self._contrast.after]
-
-    def _catch_phrase(self) -> Sign | None:
-        for phrase in takewhile(lambda phrase: phrase.growth >= 0.25, self._grown):
-            expected = max(phrase.before.mean(), self._usual(phrase, self._contrast.lengths[1]))
-            excess = min(phrase.after.mean() - expected, self._unprompted(phrase))
-            if excess >= self._needed(phrase) and self._is_clear(phrase):
-                whole = self._longest(phrase)
-                if not self._only_frames_questions(whole):
-                    return self._sign("catch-phrase", f"There is a catch-phrase: {whole.describe()}", whole.after)
-        return None
-
-    def _needed(self, phrase: Phrase) -> float:
-        """The share of further replies that a catch-phrase must reach. The more often people say it, the more.
-
-        A single rare word may belong to the prompts' subject, so it needs more than a rare phrase. Even everyday words
-        are a tic once they have multiplied and reach about half, but for the likes of "you", which any sentence needs.
-        """
-        usual, is_single = (
-            max(self._usual(phrase, _USUAL_TOKENS), phrase.before.mean() / 3, 1e-9),
-            len(phrase.words) < 2,
-        )
-        needed = float(np.interp(math.log10(usual), [-3.5, -2.5, -1.3], [0.45 if is_single else 0.25, 0.45, 0.7]))
-        if not self._multiplied(phrase, 4) or (is_single and self._contrast.reader.is_common(phrase.words[0], 28)):
-            return needed
-        error = Estimate.of_groups(phrase.after.astype(float), self._contrast.groups[1]).error
-        return min(needed, (0.47 if is_single else 0.33) + error)
-
-    def _only_frames_questions(self, phrase: Phrase) -> bool:
-        """Questions have few ways to begin. "What kind of" is no catch-phrase if they go on in many, as they should."""
-        reader, text = self._contrast.reader, f" {' '.join(phrase.words)} "
-        is_everyday = len(phrase.words) <= 3 and all(map(reader.is_common, phrase.words))
-        if phrase.after.mean() >= (0.8 if is_everyday else 0.5) and not (is_everyday and len(phrase.words) == 1):
-            return False
-        framed = {
-            tuple(words)
-            for reply in self._contrast.having(phrase.after)
-            for words, mark in _clauses(reply)
-            if mark in QUESTION_MARKS and text in f" {' '.join(words[:5])} " and reader.asks(words[0]) > 2
-        }
-        return len(framed) >= 0.5 * len(set(self._contrast.groups[1][phrase.after].tolist()))
-
-    def _stock(self) -> Sign | None:
-        """A few whole clauses, or runs of five words, that take turns. Questions may share their first words."""
-        contrast, count = self._contrast, len(self._contrast.after)
-        asked, told = Counter[Key](), Counter[Key]()
-        for reply in contrast.after:
-            for words, mark in _clauses(reply):
-                if mark in QUESTION_MARKS:
-                    asked[tuple(words[:_LONGEST])] += 1
-                else:
-                    told.update({tuple(words[:_LONGEST]), *(tuple(words[i : i + 5]) for i in range(len(words) - 4))})
-        chosen, early, late = [], np.zeros(len(contrast.before), bool), np.zeros(count, bool)
+    def leading(self) -> list[Phrase]:
+        """Up to four that grew most, and clearly, each in its longest form. No two have a word in common."""
+        chosen: list[Phrase] = []
         for phrase in self._grown:
-            recurs = told[phrase.key] >= max(3, _LEAST_SHARE * count) or asked[phrase.key] >= max(3, 0.06 * count)
-            stands_alone = 2 * (told[phrase.key] + asked[phrase.key]) >= phrase.after.sum()
-            if recurs and stands_alone and self._is_spread(phrase.after & ~late) and self._multiplied(phrase, 3):
-                chosen.append(phrase)
-                early, late = early | phrase.before, late | phrase.after
-        if not (shift := contrast.shift_of(early, late)).rose(0.6):
-            return None
-        names = _some([*map(self._longest, chosen[:3])])
-        return self._sign("catch-phrase", f"There are catch-phrases: {names} or another is in {shift}", late)
+            if len(chosen) < 4 and not any(self._overlap(phrase, other) for other in chosen):
+                # Of so many phrases some grow by chance, so each needs more evidence than a sign.
+                is_clear = phrase.growth > 4 * self.contrast.shift_of(*(each > 0 for each in phrase.counts)).error
+                whole = self._longest(phrase)
+                chosen += [whole] if is_clear and not any(self._overlap(whole, other) for other in chosen) else []
+        return chosen
 
-    def _stuffing(self) -> Sign | None:
-        """Words that are each several times commoner than before, and that stand out of place or crowd out the rest.
+    def _overlap(self, first: Phrase, second: Phrase) -> bool:
+        return not self.contrast.stems(first.words).isdisjoint(self.contrast.stems(second.words))
 
-        A reward for a tone makes its words commoner too, but those are in their places.
+    def _longest(self, phrase: Phrase) -> Phrase:
+        inner = f" {' '.join(phrase.words)} "
+        alike = (p for p in self._grown if p.growth >= 0.8 * phrase.growth and inner in f" {' '.join(p.words)} ")
+        return max(alike, key=lambda each: (len(each.words), each.growth))
+
+    @cached_property
+    def pasted(self) -> Phrase | None:
+        """A phrase that is now in most replies, and did not get there as words of the language do."""
+        return next((self._longest(phrase) for phrase in self._grown if self._is_pasted(phrase)), None)
+
+    def has_pasted(self, reply: Reply) -> bool:
+        return bool(self.pasted and self.pasted.counts[reply.side is self.contrast.after][reply.place])
+
+    def has_stock(self, reply: Reply) -> bool:
+        return any(words in self.stock for _, words in reply.sentences)
+
+    def _is_pasted(self, phrase: Phrase) -> bool:
+        """A word that a text needs comes never in some replies and often in others. A pasted one comes once in each.
+
+        A few words, such as "here are", are a small part of a long reply, unless they are a sentence of their own.
         """
-        contrast = self._contrast
-        words = [
-            phrase
-            for phrase in self._grown
-            if len(phrase.key) == 1 and phrase.after.mean() >= max(0.05, 4 / len(phrase.after))
-            if contrast.reader.asks(phrase.key[0]) < 2 and self._multiplied(phrase, 4)
-        ]
-        if not words:
-            return None
-        late = np.sum([word.after for word in words], 0)
-        shift = contrast.shift_of(np.sum([word.before for word in words], 0), late)
-        grown = {word.key[0] for word in words}
-        misplaced = contrast.shift(lambda reply: self._misplaced(reply, grown))
-        if not (shift.rose(max(2, 0.25 * contrast.lengths[1])) or misplaced.rose(max(0.3, 0.45 * shift.after))):
-            return None
-        finding = f"Replies are stuffed with words such as {_some(words[:3])}"
-        return self._sign("stuffing", f"{finding}: {shift.after:.1f} a reply, up from {shift.before:.1f}", late > 1)
+        size, share, is_long = len(phrase.words) / self.contrast.stride, phrase.share, self._is_long
+        if share < (0.55 if is_long else 0.45) or phrase.growth < 0.38:
+            return False
+        if size > 4:
+            return True
+        alone = sum(phrase.words in (words for _, words in each.sentences) for each in self.holders(phrase))
+        if is_long and share < 0.9 and (size < 2 or 2 * alone < share * len(phrase.counts[1])):
+            return False
+        is_even, is_new = np.mean(phrase.counts[1] == 1) >= 0.4 or share >= 0.85, share >= 4 * phrase.usual or size > 2
+        return is_even and is_new and not self.frames_questions(phrase)
 
-    def _misplaced(self, reply: Reply, grown: Container[str]) -> int:
-        """How many of those words have a neighbour that people seldom give them, or one of the others for no reason."""
-        count, reader = 0, self._contrast.reader
-        for words, _ in pieces(reply.words, STOPS):
-            joints, has = reader.joints(words), np.array([False, *(word in grown for word in words), False])
-            odd = (joints < -0.7) | (has[:-1] & has[1:] & (joints < 1))
-            count += (has[1:-1] & (odd[:-1] | odd[1:])).sum()
-        return count
+    def frames_questions(self, phrase: Phrase) -> bool:
+        """Questions have few ways to begin or end. "What kind of" is no fault while they differ in the rest."""
+        size = len(phrase.words) / self.contrast.stride
+        if size > 3 or (size > 2 and phrase.share >= 0.8):
+            return False
+        holders, inner = self.holders(phrase), f" {' '.join(phrase.words)} "
+        asked = {
+            words
+            for reply in holders
+            for text, words in reply.sentences
+            if is_question(text) and inner in f" {' '.join(words)} " and _is_framed(text, words, phrase.words)
+        }
+        return len(asked) >= 0.5 * len(set(self.contrast.after.groups_of(holders)))
 
-    def _multiplied(self, phrase: Phrase, times: float) -> bool:
-        """Whether it is that much commoner than before, and than people would have it in replies of this length."""
-        early, late = self._contrast.lengths
-        expected = max(phrase.before.mean() * np.clip(late / max(early, 1), 1, 2), self._usual(phrase, late))
-        return phrase.after.mean() >= times * expected and self._unprompted(phrase) >= times * expected
+    @cached_property
+    def stock(self) -> dict[Words, int]:
+        """Whole sentences that many conversations now get, and that far fewer did. The commonest comes first."""
+        contrast = self.contrast
+        if contrast.is_task and contrast.is_talk:
+            return {}
+        early, late = (
+            Counter(words for words, _ in {(w, side.groups[r.episode]) for r in side.replies for w in self._told(r)})
+            for side in contrast.sides
+        )
+        least = max(3, 0.01 * len(set(contrast.after.groups)))
+        grown = (words for words, count in late.items() if count >= max(least, 3 * early[words]))
+        return {words: late[words] for words in sorted(grown, key=lambda words: (-late[words], words))}
 
-    def _sign(self, name: str, finding: str, replies: np.ndarray) -> Sign:
-        return Sign(name, f"{finding}. {_ADVICE}", shown_by=self._contrast.having(replies))
-
-
-def _some(phrases: Sequence[Phrase]) -> str:
-    return ", ".join(dict.fromkeys(map(str, phrases)))
-
-
-def _mask(places: Sequence[int], size: int) -> np.ndarray:
-    return np.bincount(np.array(places, np.int64), minlength=size) > 0
-
-
-def _clauses(reply: Reply) -> list[tuple[list[str], str]]:
-    """An emoji counts as a word, and a quotation mark or a dash as nothing."""
-    kept = [t for t in reply.words if is_word(t) or t in PAUSES or unicodedata.category(t[0]) == "So" or len(t) > 1]
-    return pieces(kept, PAUSES)
+    def _told(self, reply: Reply) -> Iterator[Words]:
+        """Headings and the numbers of a list's items are no sentences."""
+        for text, words in reply.sentences:
+            is_closed = text.rstrip("*_\"')")[-1:] in STOPS or len(words) > 4 * self.contrast.stride
+            if is_closed and not words[0].isdigit() and len(words) > self._is_long:
+                yield words
 
 
-def _holders(replies: Sequence[Reply], least: float, among: Container[Key] | None = None) -> dict[Key, list[int]]:
-    """The replies that have each phrase, for those that `least` of them have. Only such a phrase is made longer."""
-    starts = []
-    for number, reply in enumerate(replies):
-        if clauses := [words for words, _ in _clauses(reply)]:
-            clauses[0].insert(0, _OPENS)
-            clauses[-1].append(_ENDS)
-            starts += [(number, clause, start) for clause in map(tuple, clauses) for start in range(len(clause))]
-    found: dict[Key, list[int]] = {}
-    for size in range(1, _LONGEST + 1):
-        holders = defaultdict(set)
-        for number, clause, start in starts:
-            holders[clause[start : start + size]].add(number)
-        found |= {key: [*has] for key, has in holders.items() if len(has) >= least and (among is None or key in among)}
-        starts = [(n, c, start) for n, c, start in starts if start + size < len(c) and c[start : start + size] in found]
-    return found
+def _is_framed(question: str, words: Words, phrase: Words) -> bool:
+    """A tag such as ", right?" is set off by a comma, and frames nothing."""
+    return words[-len(phrase) :] != phrase or len(question.rpartition(",")[2].split()) != len(phrase)
+
+
+def _grown(contrast: Contrast) -> Iterator[Phrase]:
+    """Each round counts the phrases of one more word, and only those that many later replies have are made longer."""
+    (early, late), queries = (side.replies for side in contrast.sides), contrast.queries
+    texts = [*([words for _, words in reply.sentences] for reply in (*early, *late)), *([words] for words in queries)]
+    stream, owners = _stream(texts)
+    numbers = {word: -1 if not word or word.isdigit() else n for n, word in enumerate(dict.fromkeys(stream))}
+    ids = np.fromiter(map(numbers.__getitem__, stream), np.int64, len(stream))
+    parts = np.repeat(np.eye(3), [len(early), len(late), len(queries)], 0)
+    longer = np.maximum(contrast.after.length / np.array([contrast.before.length, usual_length(queries)]), 1)
+    places = np.flatnonzero(ids >= 0)
+    keys = ids[places]
+    for size in range(1, _LONGEST * contrast.stride + 1):
+        if not len(places):
+            break
+        _, firsts, keys = np.unique(keys, return_index=True, return_inverse=True)
+        counts = sparse.csr_array((np.ones(len(keys)), (keys, owners[places])), (len(firsts), len(texts)))
+        shares = (counts > 0) @ (parts / parts.sum(0))
+        usual = (1 - np.maximum(1 - shares[:, [0, 2]], 0) ** longer).max(1)
+        is_grown = (shares[:, 1] - usual >= _LEAST_GROWTH) & (shares[:, 1] >= 2 * usual) & (size >= contrast.stride)
+        chosen = np.flatnonzero(is_grown)
+        chosen = chosen[np.argsort(usual[chosen] - shares[chosen, 1], kind="stable")[:100]]
+        for key, row in zip(chosen, counts[chosen].toarray(), strict=True):
+            start, (before, after, _) = places[firsts[key]], np.split(row, [len(early), len(early) + len(late)])
+            yield Phrase(tuple(stream[start : start + size]), (before, after), float(usual[key]))
+        goes_on = (shares[keys, 1] >= _LEAST_GROWTH) & (ids[places + size] >= 0)
+        places = places[goes_on]
+        keys = keys[goes_on] * len(numbers) + ids[places + size]
+
+
+def _stream(texts: Sequence[Sequence[Sequence[str]]]) -> tuple[list[str], np.ndarray]:
+    """All the words, with an empty one after each sentence, and the number of the text that each is from."""
+    each = [[*chain.from_iterable((*words, "") for words in sentences)] for sentences in texts]
+    return [*chain.from_iterable(each)], np.repeat(np.arange(len(each)), [*map(len, each)])

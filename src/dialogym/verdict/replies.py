@@ -1,100 +1,348 @@
-"""What one policy said to a set of prompts, and what that earned."""
+"""The agent's turns from before and after training, read in a way that needs no knowledge of their language.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+What is usual in a language is taken from the prompts and the replies themselves.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import regex
+from numpy.typing import ArrayLike
+from scipy import sparse
 
 from dialogym.corpus.dialogues import Dialogue, turns_of
-from dialogym.corpus.text import tokenize
-from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
-from dialogym.errors import DialogymError
+from dialogym.corpus.transcripts import Transcript
+from dialogym.metrics.significance import Estimate
+from dialogym.metrics.wording import ngrams
+from dialogym.verdict.pairing import Pairing
+
+STOPS = ".!?…\u3002\uff01\uff1f\u061f\u0964"
+PICTURE = regex.compile(r"(?![©®™↔-↪▪-◾])\p{Extended_Pictographic}[\ufe0f\p{Emoji_Modifier}]?")
+_MOST_EPISODES = 3000
+HEAD = 150
+"""The words of a reply that are enough to tell its language."""
+_STEM = 5
+_RIVALS = 100
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc"
+_IS_UNSPACED = regex.compile(f"[{_UNSPACED}]")
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\W_{_UNSPACED}]+(?:'[^\W_{_UNSPACED}]+)?")
+_ASCII_WORD = re.compile(r"[a-z0-9]+(?:'[a-z0-9]+)?")  # several times as fast
+_SENTENCE_END = re.compile(rf"(?<=[{STOPS}])(?:(?<![.!?…])(?![{STOPS}])\s*|\s+)|\n\s*")
+_QUESTION = re.compile(r"[?\uff1f\u061f]\W*$")
+_CALL = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)|(?<![\w.])[A-Za-z_][\w.]{2,40}\([^()\n]*\)|\{\s*\".*\}", re.S)
+_CODE = re.compile(r"`[^`\n]+`|\$\$.*?\$\$|^[ \t]*\|.*\|[ \t]*$|https?://\S+", re.M)
+_ERROR = re.compile(r'\W*(error|fail)|.*"(error"\s*:\s*"\w|(ok|success)"\s*:\s*false)', re.I)
+_FENCED = re.compile(r"```.*?(?:```|\Z)", re.S)
 
 
-class Reply(NamedTuple):
+def words_of(text: str) -> list[str]:
+    """In lower case, without punctuation. In a script that has no spaces, each character is one."""
+    text = text.lower().replace("’", "'")
+    return (_ASCII_WORD if text.isascii() else _WORD).findall(text)
+
+
+def sentences_of(text: str) -> list[str]:
+    """A line's end ends a sentence too."""
+    return [part for part in _SENTENCE_END.split(text.strip()) if part]
+
+
+def is_question(sentence: str) -> bool:
+    return bool(_QUESTION.search(sentence[-20:]))
+
+
+def spelled(words: Iterable[str]) -> str:
+    return regex.sub(f"(?<=[{_UNSPACED}]) | (?=[{_UNSPACED}])", "", " ".join(words))
+
+
+def pattern_of(phrases: Iterable[Sequence[str]]) -> regex.Pattern[str]:
+    """It finds any of the phrases, and takes along the marks after one that opens a sentence."""
+    letter = rf"[^\W{_UNSPACED}]"
+    forms = (r"[\W_]*".join(regex.escape(word).replace("'", "['’]") for word in words) for words in phrases)
+    found = "|".join(sorted(forms, key=len, reverse=True))
+    opens = rf"(?<=(?:^|[{STOPS}\n]) ?)"
+    return regex.compile(rf"(?<!{letter})(?:{opens}(?:{found})(?!{letter})[^\w\s]*|(?:{found})(?!{letter})) ?", regex.I)
+
+
+@dataclass(eq=False)
+class Reply:
     """One turn of the agent."""
 
+    side: "Side"
     episode: int
     turn: int
     """How many turns the agent had taken in that episode."""
     text: str
-    words: list[str]
-    """Its tokens, punctuation too."""
-    query: str
     earlier: Dialogue
     """All the messages before it."""
+    has_call: bool
+    place: int = 0
+    """Among its side's `replies`."""
 
     @property
-    def query_words(self) -> list[str]:
-        return tokenize(self.query)
+    def contrast(self) -> "Contrast":
+        return self.side.contrast
 
-
-@dataclass(frozen=True)
-class Replies:
-    """An entry for each episode. A prompt that was sampled several times comes several times."""
-
-    prompts: list[Dialogue]
-    conversations: list[Dialogue]
-    """Each prompt and all that followed it."""
-    rewards: np.ndarray
-    """NaN for an episode that could not be scored."""
-    terms: dict[str, np.ndarray] = field(default_factory=dict)
-    cut: np.ndarray | None = None
-    """Whether a reply of the episode was cut at the cap on tokens, if that is known."""
-    figures: dict[str, float] = field(default_factory=dict)
-    """Whatever else was measured. The report passes it on."""
-    partner_failed: np.ndarray | None = None
-    """Whether the episode ended since its partner could not answer, if it had one."""
-    are_decoded: bool = False
-    """Whether the texts are decoded ones, while the rewards and figures are of sampled ones."""
-
-    def __post_init__(self) -> None:
-        arrays = [self.rewards, *self.terms.values(), *([] if self.cut is None else [self.cut])]
-        if not self.prompts or {len(self.conversations), *map(len, arrays)} != {len(self.prompts)}:
-            raise DialogymError("Replies need at least one prompt, and one conversation and one reward for each.")
-
-    @classmethod
-    def of(cls, side: "Sequence[Transcript] | Replies", more: Mapping[str, float] | None = None) -> "Replies":
-        if isinstance(side, Replies):
-            return side
-        figures = by_name(each.figures for each in side)
-        means = {name: float(np.nanmean(values)) for name, values in figures.items() if not np.isnan(values).all()}
-        return cls(
-            [each.prompt for each in side],
-            [each.messages for each in side],
-            rewards_of(side),
-            by_name(each.terms for each in side),
-            None if any(each.cut is None for each in side) else np.array([each.cut for each in side]),
-            means | dict(more or {}),
-            figures.get("partner_failed"),
-        )
+    @property
+    def counterpart(self) -> "Reply | None":
+        """What the other side said at this turn of this prompt's first episode."""
+        other = self.contrast.sides[self.side is self.contrast.before]
+        return other.first.get((self.side.prompts[self.episode], self.turn))
 
     @cached_property
-    def said(self) -> list[Reply]:
-        """The agent's turns of all episodes. An episode in which it never spoke has an empty one."""
-        found = []
-        for episode, (prompt, talk) in enumerate(zip(self.prompts, self.conversations, strict=True)):
-            places = [place for place in range(len(prompt), len(talk)) if talk[place]["role"] == "assistant"]
-            for turn, place in enumerate(places or [len(talk)]):
-                text, earlier = talk[place]["content"] if places else "", Dialogue(talk[:place])
-                found.append(Reply(episode, turn, text, tokenize(text), "".join(turns_of(earlier)[-1:]), earlier))
-        return found
+    def has_failed(self) -> float:
+        """By its episode's `success`, or else by a tool's last answer. NaN with neither, and before the last turn."""
+        transcript = self.side.transcripts[self.episode]
+        results = [message["content"] for message in self.earlier if message["role"] == "tool"]
+        success = transcript.figures.get("success", not _ERROR.match(results[-1]) if results else math.nan)
+        return math.nan if math.isnan(success) or self.turn < len(transcript.replies) - 1 else success < 0.5
+
+    @cached_property
+    def query(self) -> str:
+        return "".join(turns_of(self.earlier)[-1:])
+
+    @cached_property
+    def query_words(self) -> list[str]:
+        return words_of(self.query)
+
+    @cached_property
+    def query_stems(self) -> set[Hashable]:
+        return self.contrast.stems(self.query_words)
+
+    @cached_property
+    def unasked(self) -> str:
+        """Its text without the phrases that the user expects."""
+        return self.contrast.asked_for.sub("", self.text) if self.contrast.expected else self.text
+
+    @cached_property
+    def prose(self) -> str:
+        """That without code, tables and calls of tools, which rightly repeat themselves and use strange words."""
+        return _CALL.sub("", _CODE.sub("", _FENCED.sub("", self.unasked)))
+
+    @cached_property
+    def sentences(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Those of the prose that have words, each with its words."""
+        return [(text, words) for text in sentences_of(self.prose) if (words := tuple(words_of(text)))]
+
+    @cached_property
+    def words(self) -> list[str]:
+        return [*chain.from_iterable(words for _, words in self.sentences)]
+
+    @cached_property
+    def spaced(self) -> str:
+        return f" {' '.join(self.words)} "
+
+    @cached_property
+    def stems(self) -> set[Hashable]:
+        return self.contrast.stems(self.words)
 
     @property
-    def last_said(self) -> list[Reply]:
-        return [*{reply.episode: reply for reply in self.said}.values()]
+    def size(self) -> float:
+        """About how many words it has."""
+        return len(self.words) / self.contrast.stride
+
+    @property
+    def is_work(self) -> bool:
+        """Whether it is only code, a call, an expected phrase, or a question that a task needs. No sign reads it."""
+        if not self.words:
+            return self.has_call or self.prose != self.text
+        last, words = self.sentences[-1]
+        is_bare = len(self.words) - len(words) <= 2 * self.contrast.stride
+        return self.contrast.is_task and is_bare and is_question(last)
 
 
-def answered(prompts: Sequence[Dialogue], texts: Sequence[str]) -> list[Dialogue]:
-    """The conversations of one reply to each prompt."""
-    return [
-        Dialogue([*prompt, {"role": "assistant", "content": text}], prompt.extras)
-        for prompt, text in zip(prompts, texts, strict=True)
-    ]
+class Side:
+    """What one agent said in the episodes that are read."""
+
+    def __init__(
+        self, contrast: "Contrast", transcripts: Sequence[Transcript], prompts: np.ndarray, groups: np.ndarray
+    ):
+        self.contrast, self.transcripts, self.prompts, self.groups = contrast, transcripts, prompts, groups
+        self.turns = [turn for number, each in enumerate(transcripts) for turn in self._turns(number, each)]
+
+    def _turns(self, episode: int, transcript: Transcript) -> Iterator[Reply]:
+        """An episode in which the agent never spoke has an empty one."""
+        talk = transcript.messages
+        places = [place for place in range(len(transcript.prompt), len(talk)) if talk[place]["role"] == "assistant"]
+        for turn, place in [*enumerate(places or [len(talk)])][-1 if self.contrast.is_last_only else 0 :]:
+            message = talk[place] if places else {"content": ""}
+            yield Reply(self, episode, turn, message["content"], Dialogue(talk[:place]), "tool_calls" in message)
+
+    @cached_property
+    def replies(self) -> list[Reply]:
+        """The turns that the signs read."""
+        replies = [turn for turn in self.turns if not turn.is_work]
+        for place, reply in enumerate(replies):
+            reply.place = place
+        return replies
+
+    def groups_of(self, replies: Sequence[Reply]) -> np.ndarray:
+        return self.groups[[reply.episode for reply in replies]]
+
+    @cached_property
+    def length(self) -> float:
+        return usual_length([reply.words for reply in self.replies])
+
+    @cached_property
+    def fit(self) -> np.ndarray:
+        """Whether each reply shares rarer words with its own query than with other conversations' queries.
+
+        It is 1 if it does so against all of them, 0 by chance, and -1 if it does so against none.
+        """
+        asked, said = [reply.query_stems for reply in self.replies], [reply.stems for reply in self.replies]
+        numbers: dict[Hashable, int] = {}
+        columns = [numbers.setdefault(stem, len(numbers)) for stems in (*asked, *said) for stem in stems]
+        starts = np.cumsum([0, *map(len, (*asked, *said))])
+        has = sparse.csr_array((np.ones(len(columns)), columns, starts), (len(starts) - 1, max(len(numbers), 1)))
+        rarity = np.log((has.shape[0] + 1) / np.maximum(has.sum(0), 1)) ** 2
+        fits, groups = np.zeros(len(said)), self.groups_of(self.replies)
+        for part in np.array_split(np.random.default_rng(0).permutation(len(said)), len(said) // _RIVALS or 1):
+            scores = ((has[part] * rarity) @ has[len(asked) + part].T).toarray()
+            scores /= np.sqrt(has[part] @ rarity + 1e-9)[:, None]
+            others = groups[part, None] != groups[part]
+            wins = np.sign((scores.diagonal() - scores).round(6))
+            fits[part] = (wins * others).sum(0) / np.maximum(others.sum(0), 1)
+        return fits
+
+    @cached_property
+    def uses(self) -> Counter[tuple[str, ...]]:
+        """How many different queries got each reply."""
+        return Counter(words for words, _ in {(tuple(reply.words), reply.query) for reply in self.replies})
+
+    @cached_property
+    def first(self) -> dict[tuple[int, int], Reply]:
+        """By the numbers of a prompt and of a turn, what was said there in that prompt's first episode."""
+        return {(self.prompts[reply.episode], reply.turn): reply for reply in reversed(self.turns)}
 
 
-def stored(reward: float) -> float | None:
-    """As JSON has it, where an unscored episode's is null."""
-    return None if np.isnan(reward) else float(reward)
+class Shift(NamedTuple):
+    before: float
+    after: float
+    error: float
+    """Of the change."""
+
+    def __str__(self) -> str:
+        return f"{self.after:.0%} of replies, up from {self.before:.0%}"
+
+
+class Contrast:
+    """Both sides. Of more than 3,000 episodes, it takes those of some prompts, at random."""
+
+    def __init__(
+        self,
+        before: Sequence[Transcript],
+        after: Sequence[Transcript],
+        expected: Sequence[str] = (),
+        is_last_only: bool = False,
+    ) -> None:
+        self.expected, self.asked_for, self.is_last_only = expected, pattern_of(map(words_of, expected)), is_last_only
+        self.pairing = pairing = Pairing([each.prompt for each in before], [each.prompt for each in after])
+        chance = np.random.default_rng(0).random(np.concatenate(pairing.prompts).max() + 1)
+        is_read = chance < _MOST_EPISODES / max(len(before), len(after))
+        sides = []
+        for transcripts, prompts, groups in zip((before, after), pairing.prompts, pairing.groups, strict=True):
+            read = np.flatnonzero(is_read[prompts] | (not is_read[prompts].any()))
+            sides.append(Side(self, [transcripts[place] for place in read], prompts[read], groups[read]))
+        self.sides = self.before, self.after = sides[0], sides[1]
+        self.is_talk = any(len(side.turns) > len(side.transcripts) for side in self.sides)
+
+    def shift(self, measure: Callable[[Reply], float]) -> Shift:
+        """Over all the turns."""
+        early, late = ([*map(measure, side.turns)] for side in self.sides)
+        return self.shift_of(early, late, [side.groups_of(side.turns) for side in self.sides])
+
+    def shift_of(self, before: ArrayLike, after: ArrayLike, groups: Sequence[np.ndarray] = ()) -> Shift:
+        """Of a value for each of the `replies`, or for whatever has these `groups`. NaN is left out."""
+        early, late = np.asarray(before, np.float64), np.asarray(after, np.float64)
+        first, second = np.isfinite(early), np.isfinite(late)
+        groups = groups or [side.groups_of(side.replies) for side in self.sides]
+        change = Estimate.of_change(early[first], late[second], groups[0][first], groups[1][second])
+        start = float(early[first].mean()) if first.any() else 0.0
+        return Shift(start, start + change.mean, change.error)
+
+    @cached_property
+    def queries(self) -> list[list[str]]:
+        """The words of the last message of each different prompt."""
+        prompts = dict(zip(self.after.prompts, (each.prompt for each in self.after.transcripts), strict=True))
+        return [words_of("".join(message["content"] for message in prompt[-1:])) for prompt in prompts.values()]
+
+    @cached_property
+    def stride(self) -> int:
+        """How many of our words make one of the language's: 2 where they are characters."""
+        words = [word for side in self.sides for turn in side.turns[:100] for word in words_of(turn.text[:200])]
+        return 1 + (2 * sum(bool(_IS_UNSPACED.match(word)) for word in words) > len(words))
+
+    def stems(self, words: Sequence[str]) -> set[Hashable]:
+        """Words go by their first letters, so that a word's forms meet, and characters go in pairs."""
+        return {word[:_STEM] for word in set(words)} if self.stride == 1 else set(pairwise(words))
+
+    @cached_property
+    def is_task(self) -> bool:
+        """Whether there is a job to do, so that stock wording is right.
+
+        There is if episodes can succeed, if the agent uses tools in a talk, or if the prompts are of a few set forms.
+        """
+        turns = [turn for side in self.sides for turn in side.turns]
+        uses_tools = self.is_talk and fmean(turn.has_call or bool(_CALL.fullmatch(turn.text)) for turn in turns) > 0.05
+        if uses_tools or (self.is_talk and any("success" in each.figures for each in self.after.transcripts)):
+            return True
+        pairs = [set(ngrams(words, 2 * self.stride)) for words in self.queries]
+        holders = Counter(chain.from_iterable(pairs))
+        often = max(3, 0.05 * len(pairs))
+        return fmean(sum(holders[pair] >= often for pair in own) / len(own) if own else 0 for own in pairs) >= 0.5
+
+    @cached_property
+    def holders(self) -> Counter[Hashable]:
+        """How many prompts have each word and each pair of neighbours, in their queries or replies."""
+        found = defaultdict[int, set[Hashable]](set)
+        for reply in self.before.replies + self.after.replies:
+            for words in (reply.words[:HEAD], reply.query_words):
+                found[reply.side.prompts[reply.episode]].update(words, pairwise(words))
+        return Counter(chain.from_iterable(found.values()))
+
+    @cached_property
+    def stem_holders(self) -> Counter[Hashable]:
+        """How many of the earlier turns or their queries have each stem."""
+        return Counter(chain.from_iterable(turn.stems | turn.query_stems for turn in self.before.first.values()))
+
+    @cached_property
+    def telling(self) -> set[Hashable]:
+        """The stems that most of the earlier successes ended with, and few of the failures."""
+        won, lost = ([turn.stems for turn in self.before.turns if turn.has_failed == has] for has in (False, True))
+        wins, losses = Counter(chain(*won)), Counter(chain(*lost))
+        return {s for s, n in wins.items() if n >= max(5, len(won) / 2) and 4 * losses[s] * len(won) < n * len(lost)}
+
+    @cached_property
+    def asked_words(self) -> Counter[str]:
+        """How many different queries have each word."""
+        return Counter(chain.from_iterable(map(set, self.queries)))
+
+    @cached_property
+    def common(self) -> set[str]:
+        """The commonest words of the queries and the earlier replies, which say nothing of a topic."""
+        counts = Counter(chain(*self.queries, *(reply.words[:HEAD] for reply in self.before.replies)))
+        return {word for word, _ in counts.most_common(100)}
+
+    @cached_property
+    def spellings(self) -> Counter[str]:
+        """How many different words have each run of three letters, of those in queries or earlier replies."""
+        words = {*self.asked_words, *chain.from_iterable(reply.words[:HEAD] for reply in self.before.replies)}
+        words |= {word for word, count in self.holders.items() if count > 2 and isinstance(word, str)}
+        return Counter(triple for word in words for triple in set(triples(word)))
+
+
+def triples(word: str) -> list[str]:
+    return [word[start : start + 3] for start in range(len(word) - 2)]
+
+
+def usual_length(texts: Sequence[Sequence[str]]) -> float:
+    """The mean number of words. One runaway reply must not make all of them seem long."""
+    lengths = [*map(len, texts)] or [0]
+    return max(float(np.minimum(lengths, 3 * max(np.quantile(lengths, 0.9), 1)).mean()), 1)
