@@ -153,6 +153,22 @@ def test_an_exception_that_quotes_a_secret_is_masked(quoted):
     assert quoted not in "".join(traceback.format_exception(raised.value))
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "quoted"),
+    [
+        ("MY_API_KEY", "made+up/12==", "made%2Bup%2F12%3D%3D"),
+        ("MY_SECRET", "made\\up 1234", "made\\\\up 1234"),
+        ("DATABASE_URL", "postgres://me:made-up-1234@localhost/db", "made-up-1234"),
+        ("CHAT_WEBHOOK_URL", "http://localhost/made/up/1234", "http://localhost/made/up/1234"),
+    ],
+)
+def test_a_secret_is_known_as_a_library_would_quote_it(monkeypatch, variable, value, quoted):
+    monkeypatch.setenv(variable, value)
+    assert str(DialogymError(f"No answer to {quoted}.")) == f"No answer to [{variable}]."
+    with pytest.raises(DialogymError, match=variable):
+        parse_terms(f"hook.py:f(a='{quoted}')")
+
+
 def test_the_page_names_a_reward_without_its_arguments():
     settings = {"reward": ['r.py:f(word=")hidden")=0.5', "length"], "turn_reward": ["r.py:g(n=1)"]}
     assert FinishedRun(Path(), {}, [], settings).reward == "r.py:f(…)=0.5 + length + r.py:g(…) each turn"

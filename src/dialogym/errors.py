@@ -4,25 +4,32 @@ import os
 import re
 from importlib import import_module
 from types import ModuleType
+from urllib.parse import quote, quote_plus
 
 KEY_VARIABLES: set[str] = set()
 """Those that were named for a server. They hold secrets, whatever they are called."""
 
-_VARIABLE = re.compile(r"(KEYS?|TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|(^|_)(AUTH|PASS|PAT)|_PWD)(_|\d*$)")
-_ABOUT_A_SECRET = re.compile(r"_(FILE|PATH|DIR|SOCK|URL|NAME|USER|TYPE|VARIABLE)$|^GIT_CONFIG_KEY")
+_VARIABLE = re.compile(
+    r"(KEYS?|TOKEN|SECRETS?|PASSW(OR)?D|PASSPHRASE|CREDENTIALS?|WEBHOOK|(^|_)(AUTH|PASS|PAT)|_PWD)(_|\d*$)"
+)
+_ABOUT_A_SECRET = re.compile(r"(?<!WEBHOOK)_(FILE|PATH|DIR|SOCK|URL|NAME|USER|TYPE|VARIABLE)$|^GIT_CONFIG_KEY")
+_PASSWORD_IN_A_URL = re.compile(r"\w://[^/:@\s]*:([^/@\s]+)@")
 _NO_WORD = re.compile(r"(?=.*[^A-Za-z_ -]).{8,}|.{14,}", re.DOTALL)  # a local server's key is often "ollama"
 _TELLING = 16  # so many of a secret's first characters count as the secret, since a message may cut what it quotes
 
 
 def secrets() -> dict[str, str]:
-    """Each with the name of its variable, the longest first."""
-    found = {
-        value.strip(): name
-        for name, value in os.environ.items()
-        if name in KEY_VARIABLES or (_VARIABLE.search(name.upper()) and not _ABOUT_A_SECRET.search(name.upper()))
-    }
-    values = (value for value in found if _NO_WORD.fullmatch(value) and not os.path.exists(value))
-    return {value: found[value] for value in sorted(values, key=len, reverse=True)}
+    """Each with the name of its variable, the longest first. Each is also spelled as a URL and `repr` have it."""
+    found = {}
+    for name, value in os.environ.items():
+        is_secret = name in KEY_VARIABLES or (
+            _VARIABLE.search(name.upper()) and not _ABOUT_A_SECRET.search(name.upper())
+        )
+        for secret in [value.strip()] if is_secret else _PASSWORD_IN_A_URL.findall(value):
+            if _NO_WORD.fullmatch(secret) and not os.path.exists(secret):
+                raw = os.fsencode(secret)
+                found |= dict.fromkeys((secret, repr(secret)[1:-1], quote(raw), quote(raw, ""), quote_plus(raw)), name)
+    return {value: found[value] for value in sorted(found, key=len, reverse=True)}
 
 
 def masked(text: str) -> str:
