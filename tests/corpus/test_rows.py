@@ -168,6 +168,17 @@ def test_the_case_of_a_header_does_not_matter(write):
         ("a.txt", ["Prompt,mood", "a,glad"], "CSV or TSV"),
         ("a.txt", ["My prompts", "id\tquestion", "1\ta"], "CSV or TSV"),
         ("a.txt", ["prompt", "a"], "CSV or TSV"),
+        ("a.txt", ["id,frage", "1,Was nun?"], "CSV or TSV"),
+        ("a.txt", ["| Frage | Antwort |", "|---|:---:|", "| Was nun? | Nichts. |"], "CSV or TSV"),
+        ("a.txt", [["Hi there", "How are you?"]], "JSON"),
+        ("a.txt", ["{'prompt': 'Hi'}"], "JSON"),
+        ("a.json", [{"prompts": ["Hi there", "Bye now"], "system": "Be kind."}], 'in a column "prompt"'),
+        ("a.csv", ["role,text", "user,Hi", "assistant,Hello"], "line 3: .* in a list of their own"),
+        ("a.jsonl", [{"prompt": "Translate.", "input": "Good night"}], '"prompt" or "input"'),
+        ("a.jsonl", [{"instruction": "Translate.", "question": "Good night"}], '"question" or "instruction"'),
+        ("a.jsonl", [{"prompt": "<|system|>Be kind.</s><|assistant|>"}], "chat template"),
+        ("a.jsonl", [{"prompt": "<|im_user|>user<|im_middle|>Hi"}], "chat template"),
+        ("a.jsonl", [{"prompt": "<s>[INST] Hi"}], "chat template"),
         ("a.csv", ["Hello", "Why?", "Question", "Bye"], "line 3: this looks like a header"),
         ("a.csv", ["Hello,1", "Question,2", "Bye,3"], "line 2: this looks like a header"),
         ("a.csv", ["```csv", "prompt", "a", "```", "Enjoy!"], "Markdown fence"),
@@ -187,6 +198,39 @@ def test_prompts_that_could_be_misread_are_refused(write, name, lines, message):
 def test_texts_that_only_resemble_a_format_are_prompts(write):
     texts = ["{name} is late, why?", "Question", "Text, or call?", "[1, 2]"]
     assert read_prompts(write("a.txt", *texts)) == [said(text) for text in texts]
+
+
+def test_the_index_that_pandas_writes_means_nothing(write):
+    file = write("a.csv", ",prompt,response,chosen,rejected", "7,Tea?,Yes.,Yes.,No.")
+    assert read_prompts(file) == [said("Tea?")]
+    assert choices(file) == choices(write("a.csv", "prompt,response,chosen,rejected", "Tea?,Yes.,Yes.,No."))
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        {"system_message": "Be kind."},
+        {"SystemPrompt": "Be kind."},
+        {"system": [{"type": "text", "text": "Be kind."}]},
+        {"systemInstruction": {"parts": [{"text": "Be kind."}]}},
+    ],
+    ids=str,
+)
+def test_a_rows_system_message_is_that_of_a_prompt_and_of_replies(write, system):
+    file = write("a.jsonl", {"prompt": "Tea?"} | system | REPLIES)
+    wanted = [[{"role": "system", "content": "Be kind."}, *said("Tea?")]]
+    assert read_prompts(file) == read_sides(file)["after"].prompts == wanted
+
+
+def test_a_files_reasoning_is_no_part_of_a_turn_or_a_reference(write):
+    file = write("a.jsonl", {"messages": said("Tea?", "<think>Hm.</think>Yes.", "Milk?", "<think>Ugh.</think>No.")})
+    assert pairs(file) == [["Tea?", "Yes."], ["Milk?", "No."]]
+    (prompt,) = read_prompts(file)
+    assert (prompt, prompt.extras) == (said("Tea?", "Yes.", "Milk?"), {"reference": "No."})
+
+
+def test_the_rule_of_a_markdown_table_is_no_row(write):
+    assert pairs(write("a.csv", "| prompt | response |", "|---|---|", "| Tea? | Yes. |")) == [["Tea?", "Yes."]]
 
 
 def test_a_markdown_fence_is_no_row(write):

@@ -27,7 +27,7 @@ from dialogym.progress import SILENT, Progress
 from dialogym.settings import CorpusSettings, RunSettings
 
 _SMOKE_CONVERSATIONS = 600
-_RULES = 5
+_RULES = 6
 """Raise it when reading, tokens, splits or retrieval give another result, so that no old entry is served."""
 
 

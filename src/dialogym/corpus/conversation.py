@@ -15,7 +15,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-DELETED = frozenset(("[deleted]", "[removed]"))
+DELETED = frozenset(("[deleted]", "[removed]", "[ Removed by Reddit ]"))
 """What a forum shows in place of a message that is gone."""
 _GONE = "turns that were deleted or removed"
 BAD = "replies marked as bad or rejected"

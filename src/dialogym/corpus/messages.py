@@ -28,6 +28,7 @@ QUERIES = PROMPTS + _names("queries src post questions 问题 text utterance mes
 # An `answer` beside another reply is the key that it is checked by.
 RESPONSES = _names("response responses trg tgt reply completion output answer answers 回答 assistant bot target")
 EARLIER = _names("context history chat_history conversation_history dialogue_history dialog_history")
+SYSTEMS = _names("system system_prompt system_message system_instruction")
 CHOSEN = _names("chosen chosen_response response_chosen chosen_messages preferred_output")
 REJECTED = _names("rejected rejected_response response_rejected rejected_messages non_preferred_output")
 CHATS = _names("messages conversations conversation dialog dialogue")
@@ -75,7 +76,8 @@ def field_name(name: str) -> str:
 
 
 def row_of(value: Mapping[Any, Any]) -> Cells:
-    return {field_name(str(name)): item for name, item in value.items()}
+    """The index that pandas writes has no name, and must not be found by one who looks for a missing column."""
+    return {field_name(str(name)) or "unnamed": item for name, item in value.items()}
 
 
 def first_of(known: Iterable[str], names: Collection[str], given: str = "") -> str | None:
@@ -109,6 +111,12 @@ def is_no(value: Any) -> bool:
 def is_message(value: Any) -> bool:
     names = row_of(value) if isinstance(value, dict) else {}
     return bool(first_of((*TEXTS, "tool_calls"), names) and first_of(SPEAKERS, names))
+
+
+def is_text(value: Any) -> bool:
+    """Also one in parts, as servers' protocols have it."""
+    parts = value if isinstance(value, list) else [value]
+    return isinstance(value, str) or all(isinstance(part, dict) and first_of(TEXTS, part) for part in parts)
 
 
 def listed(cell: Any) -> Any:

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from dialogym.corpus.dialogues import Dialogue, as_dialogue, turns_of
-from dialogym.corpus.messages import field_name, first_of, is_empty, is_message, spelled_reply
+from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought, turns_of
+from dialogym.corpus.messages import TEXTS, field_name, is_empty, is_message, speaker_of, spelled_reply
 from dialogym.corpus.records import read_rows
 from dialogym.corpus.rows import PROMPT_COLUMNS, Row
 from dialogym.errors import DialogymError
@@ -18,7 +18,7 @@ MOST_HELD_OUT = 1000
 _MEANT = ("reference", "partner_system")
 _TEMPLATE = re.compile(
     r"(<\|(im_start|start_header_id|start|start_of_role|header_start)\|>|<start_of_turn>|<\|turn>)"
-    r"\s*(system|user|assistant|model)|<[|\uff5c](user|User|USER_TOKEN)[|\uff5c]>|\[/INST\]"
+    r"\s*(system|user|assistant|model)|<[|\uff5c](?i:(im_)?(user|assistant)(_token)?)[|\uff5c]>|\[/?INST\]"
 )
 
 
@@ -37,11 +37,12 @@ def read_prompts(source: str | os.PathLike[str] | Iterable[Any], system_prompt: 
 def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
     if not isinstance(value, Mapping):
         own = getattr(value, "extras", {})
-        row = Row(place, {"prompt": as_dialogue(value if isinstance(value, str) else _as_json(value, place), place)})
+        asked = as_dialogue(value if isinstance(value, str) else _as_json(value, place), place)
+        row = Row(place, {"prompt": asked, "system": own.get("system")})
     else:
         row = Row(place, _as_json(dict(value), place))
         own = row.columns(*(name for name in PROMPT_COLUMNS[:2] if is_empty(row.values.get(name))))
-    if not row.has_prompt:
+    if not row.has_prompt or (row.field in TEXTS and speaker_of(row.values)[1] in ("system", "assistant")):
         advice = 'the text to answer in a column "prompt", or the turns of both sides in a column "messages"'
         advice = "the messages of one prompt in a list of their own" if is_message(row.record) else advice
         found = ", ".join(map(repr, row.record)) or "nothing"
@@ -63,10 +64,10 @@ def _prompt(value: Any, place: str, system_prompt: str) -> Dialogue:
         extras["reference"] = as_dialogue(reply, place)[-1]["content"] if reply else reference
     elif row.ending and row.ending[-1].text:
         extras["reference"] = row.ending[-1].text
-    own_system = row.values.get(first_of(("system", "system_prompt"), row.values) or "", own.get("system"))
-    system = own_system if isinstance(own_system, str) and own_system.strip() else system_prompt
-    if system and all(message["role"] != "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": system})
+    if isinstance(extras.get("reference"), str):
+        extras["reference"] = split_thought(extras["reference"])[1]
+    if system_prompt and all(message["role"] != "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": system_prompt})
     return Dialogue(messages, _as_json(extras, place))
 
 

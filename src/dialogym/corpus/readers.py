@@ -14,6 +14,7 @@ import chitchat_dataset
 from dialogym.corpus import messages as known
 from dialogym.corpus import records, sources
 from dialogym.corpus.conversation import BAD, Conversation, Utterance, conversations_of, split_named, split_of
+from dialogym.corpus.dialogues import split_thought
 from dialogym.corpus.messages import NAMES, SPEAKERS, TURN_NUMBERS, field_name, first_of, row_of, text_of, tree_in
 from dialogym.corpus.records import SEPARATORS, Header, Record
 from dialogym.corpus.records import read_rows as read_rows
@@ -90,6 +91,8 @@ def conversations_in(item: Input, settings: CorpusSettings) -> Iterator[Conversa
     first, found = item[0], False
     split = split_of(first.name) or split_of(first.file)
     for conversation in (whole.without_deleted(first.passed_over) for whole in _read(item, settings)):
+        if "<" in "".join(conversation.turns):  # a model's reasoning is no part of its turn
+            conversation = conversation._replace(turns=[split_thought(turn)[1] for turn in conversation.turns])
         found = found or bool(conversation.pair_starts("consecutive"))
         yield conversation if conversation.split or not split else conversation._replace(split=split)
     if not found:

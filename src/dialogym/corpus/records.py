@@ -30,7 +30,8 @@ _CONVERSIONS = {
     **dict.fromkeys((".html", ".htm", ".docx", ".doc", ".pdf", ".db", ".sqlite", ".mbox"), CONVERT),
     **dict.fromkeys((".tar", ".tgz", ".7z", ".rar", ".bz2", ".xz", ".zst"), "Unpack it."),
 }
-_JSON_START = regex.compile(r'\s*(\[\s*)?(\{\s*("[^"]*"\s*:|$)|(?<=\[)\s*$)')
+_JSON_START = regex.compile(r"""\s*(\[\s*)?(\{\s*(("[^"]*"|'\w+')\s*:|$)|(?<=\[)\s*("[^"]*"\s*[],]|$))""")
+_RULE = regex.compile(r"\|?( *:?-{3,}:? *\|)+( *:?-{3,}:?)?\s*")  # under the header of a Markdown table
 # A spreadsheet splits cells by semicolons where it writes decimal commas. Among tabs, 1,234 could be a thousand.
 _DECIMAL = r"\s*[-+]?\d+,\d+([eE][-+]?\d+)?\s*"
 _DECIMALS = {";": regex.compile(_DECIMAL), "\t": regex.compile(rf"(?!\s*-?[1-9]\d{{0,2}},\d{{3}}\s*$){_DECIMAL}")}
@@ -101,9 +102,9 @@ def _looks_like_table(lines: Sequence[str], columns: Sequence[str]) -> bool:
     """Whether every line has tabs, or one is a header with one of `columns` that fits the line below it."""
     for rows in ([cells_of(line, separator) for line in lines] for separator in SEPARATORS):
         headers = [rows[0], *(cells for cells, below in pairwise(rows) if len(cells) == len(below) > 1)]
-        if any({*map(field_name, cells)} & {*columns} and not {*"?!"} & {*"".join(cells)} for cells in headers):
+        if any({*map(field_name, cells)} & {*columns, "id"} and not {*"?!"} & {*"".join(cells)} for cells in headers):
             return True
-    return len(lines) > 1 and all("\t" in line.strip() for line in lines)
+    return len(lines) > 1 and (all("\t" in line.strip() for line in lines) or bool(_RULE.fullmatch(lines[1])))
 
 
 def _rows_in(rows: Any, columns: Sequence[str], name: object) -> Iterator[Record]:
@@ -189,7 +190,7 @@ def table_records(source: Source, header: Header, kind: str, numbers: Sequence[s
             cells[n] = cells[n].replace(",", ".") if _DECIMALS[separator].fullmatch(cells[n]) else cells[n]
         if header.line and field_name(cells[0]) == names[0] and [*map(field_name, cells)] == names:
             source.passed_over["repeated headers"] += 1
-        else:
+        elif not (number == header.line + 1 and _RULE.fullmatch(separator.join(cells))):
             yield f"line {number}", dict(zip(header.names, cells, strict=False))
 
 

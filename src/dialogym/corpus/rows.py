@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dialogym.corpus import messages as known
 from dialogym.corpus.conversation import Utterance
+from dialogym.corpus.dialogues import split_thought
 from dialogym.corpus.messages import CHATS, CHOSEN, EARLIER, TEXTS, TURN_LISTS, first_of, is_empty, listed, row_of
 from dialogym.corpus.sources import CONVERT
 from dialogym.errors import DialogymError
@@ -115,12 +116,19 @@ class Row:
             turns = listed(cells[layout.turns])  # what could be one message's text may be a whole conversation
             if isinstance(turns, list) and all(isinstance(turn, str | dict | list) for turn in turns):
                 return layout._replace(message=())
-        if layout.query == "prompt" and not (flags.query or flags.response or is_empty(cells.get("query"))):
-            if not isinstance(listed(cells["prompt"]), str):
-                return layout._replace(query="query", turns="prompt")
-            if str(cells["query"]).strip() not in cells["prompt"]:
-                advice = "Give --query-column." if self._flags else "Rename the one that is not."
-                raise DialogymError(f'{self.place}: either "prompt" or "query" could be the prompt. {advice}')
+        if layout.query not in known.PROMPTS or flags.query or flags.response:
+            return layout
+        asked = listed(cells[layout.query])
+        if layout.query == "prompt" and not (isinstance(asked, str) or is_empty(cells.get("query"))):
+            return layout._replace(query="query", turns="prompt")
+        is_alone = layout.query == "instruction" or layout.turns or not isinstance(asked, str)
+        for other in () if is_alone else ("query", "instruction", "input"):
+            if isinstance(cells.get(other), str) and cells[other].strip() not in asked:
+                advice = "Give --query-column" if self._flags else "Rename the one that is not"
+                raise DialogymError(
+                    f'{self.place}: either "{layout.query}" or "{other}" could be the prompt. {advice}. If it is both, '
+                    'call them "instruction" and "input".'
+                )
         return layout
 
     def _is_filled(self, name: str) -> bool:
@@ -198,10 +206,10 @@ class Row:
     def has_prompt(self) -> bool:
         """A list under another name, such as `turns`, may hold the user's texts alone, unless it names the roles."""
         is_listed = self.field in (*TURN_LISTS, *CHOSEN) and all(message.speaker for message in self.messages)
-        return is_listed or self.field in PROMPT_COLUMNS
+        return is_listed or (self.field in PROMPT_COLUMNS and (self.field != "prompts" or len(self.messages) == 1))
 
     def chat(self) -> list[dict[str, Any]]:
-        """`messages`, as a policy gets them. Texts that name no speaker alternate, and end with the user's."""
+        """Its system message and `messages`. Texts that name no speaker alternate, and end with the user's."""
         chat, role = [], "assistant"
         for message in reversed(self.messages):
             if message.speaker and not message.role:
@@ -210,7 +218,12 @@ class Row:
                     f"{message.speaker!r:.60}."
                 )
             role = message.role or _OTHER_SIDE.get(role, "user")
-            chat.append({"role": "tool" if role == "aside" else role, "content": message.text, **(message.tools or {})})
+            text = split_thought(message.text)[1] if role == "assistant" else message.text
+            chat.append({"role": "tool" if role == "aside" else role, "content": text, **(message.tools or {})})
+        system = self.values.get(first_of(known.SYSTEMS, self.values) or "")
+        system = known.content_of({"content": system}, self.place) if known.is_text(system) else ""
+        if system.strip() and all(message["role"] != "system" for message in chat):
+            chat.append({"role": "system", "content": system})
         return chat[::-1]
 
     def thread(self, rejected: bool = False) -> list[Utterance]:
