@@ -45,6 +45,8 @@ class Rollouts:
     """The weight of the KL divergence from the reference. Like the next two, it is the run's setting."""
     clip_range: float = 0.2
     gae_lambda: float = 1.0
+    anchor_shares: Tensor | float = 1.0
+    """[episodes, 1]: how many episodes' KL each one's stands for. Only the built-in GRPO is given any but 1."""
 
     @property
     def scored(self) -> Tensor:
@@ -90,15 +92,13 @@ class Algorithm:
     """Whether `rollouts.values` must be learned."""
     compares_samples = False
     """Set only if a group of equal rewards has no advantage. `learn` then saves work on such groups."""
-    reads_reference = True
-    """Whether `advantages` reads the reference's log-probabilities. If not, `learn` may work out fewer of them."""
     is_clipped = True
     """Whether the loss suits several passes over the same episodes."""
 
     def __init_subclass__(cls) -> None:
         """What a parent promised of its advantages need not hold for new ones."""
-        for name in ("compares_samples", "reads_reference") if "advantages" in vars(cls) else ():
-            setattr(cls, name, vars(cls).get(name, getattr(Algorithm, name)))
+        if "advantages" in vars(cls):
+            cls.compares_samples = vars(cls).get("compares_samples", False)
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         """How much better than expected each action was: [episodes, actions]. It is called once a step."""
@@ -115,7 +115,7 @@ class Algorithm:
         losses = _clipped(ratios, advantages, rollouts.clip_range)
         if rollouts.anchor:
             gaps = (rollouts.reference_log_probabilities - log_probabilities) * rollouts.counted
-            losses = losses + rollouts.anchor * ratios * (gaps.exp() - gaps - 1)
+            losses = losses + rollouts.anchor * rollouts.anchor_shares * ratios * (gaps.exp() - gaps - 1)
         return losses.sum(1).mean()
 
 
@@ -151,7 +151,7 @@ class RLOO(Algorithm):
 class GRPO(Algorithm):
     """Shao et al. (2024): the return less its group's mean, over the group's standard deviation."""
 
-    compares_samples, reads_reference = True, False
+    compares_samples = True
 
     def advantages(self, rollouts: Rollouts) -> Tensor:
         returns = rollouts.returns()

@@ -1,8 +1,11 @@
 """Training a policy on a text environment: play, work out the advantages, and take a few clipped steps."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
+from dialogym.agents.algorithms import CLIPPED, GRPO, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
 from dialogym.agents.loop import group_figures
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
@@ -50,6 +53,7 @@ class Learner:
             {"params": [*self.value_head.parameters()], "lr": settings.value_rate},
         ]
         self._optimizer = torch.optim.Adam(groups, settings.rate, fused=True)
+        self._micro_tokens, policy.checkpointing = settings.micro_tokens, settings.checkpointing
         self.played: list[Transcript] = []
         """The last step's episodes."""
 
@@ -65,22 +69,23 @@ class Learner:
         settings = self._settings
         drawn = np.resize(next(self._draws), settings.batch).repeat(settings.samples)
         seeds = processes.share(self._rng.integers(2**31, size=len(drawn)).tolist())
-        with record_function("step/play"):
-            prompts = [self._prompts[row] for row in processes.share(drawn)]
-            self.played = rollout(self.policy, self._conversations, prompts, seeds)
-        check_partner(self.played)
         self.episodes += len(drawn)
-        with record_function("step/reference"):
-            rollouts = self.rollouts(self.played)
-        advantages = self.checked.advantages(rollouts)
-        targets = generalised_advantages(rollouts) + rollouts.values if self._algorithm.needs_values else None
-        if self._is_idle(rollouts, advantages):
-            rollouts, advantages, targets = replace(rollouts, anchor=0.0), torch.zeros_like(advantages), None
-        for epoch in range(settings.epochs):
-            with record_function("step/gradient"):
-                self.backward(self.played, rollouts, advantages, targets, is_first=not epoch)
-            with record_function("step/update"):
-                norm = self._update()
+        with self.policy.remembering():
+            with record_function("step/play"):
+                prompts = [self._prompts[row] for row in processes.share(drawn)]
+                self.played = rollout(self.policy, self._conversations, prompts, seeds)
+            check_partner(self.played)
+            with record_function("step/reference"):
+                rollouts = self.rollouts(self.played)
+            advantages = self.checked.advantages(rollouts)
+            targets = generalised_advantages(rollouts) + rollouts.values if self._algorithm.needs_values else None
+            if self._is_idle(rollouts, advantages):
+                rollouts, advantages, targets = replace(rollouts, anchor=0.0), torch.zeros_like(advantages), None
+            self.backward(self.played, rollouts, advantages, targets)
+        norm = self._update()
+        for _ in range(settings.epochs - 1):
+            self.backward(self.played, rollouts, advantages, targets, is_first=False)
+            norm = self._update()
         return self._figures(rollouts) | {"gradient_norm": norm}
 
     def _is_idle(self, rollouts: Rollouts, advantages: Tensor) -> bool:
@@ -104,15 +109,25 @@ class Learner:
         old = self._padded([[p for turn in own for p in turn.log_probabilities] for own in said], torch.float32)
         (rewards, shares), reference, written = self._weighed(played), old.clone(), ids >= 0
         settings, values = self._settings, torch.zeros_like(old)
-        for rows in self._micro_batches(shares):
-            if settings.anchor:
-                reference[rows] = self._rescore(played, rows, written, reference=True)[0]
-            if self._algorithm.needs_values:
-                values[rows] = self._rescore(played, rows, written)[1]
+        # GRPO's KL is a small term of its own in the loss, so a quarter of a group's episodes can stand for them all.
+        anchored = max(settings.samples // 4, 2) if type(self._algorithm) is GRPO else settings.samples
+        anchor_shares = _thinned((shares > 0).view(-1, settings.samples), anchored).view(-1, 1)
+
+        def read_reference(rows: Tensor) -> None:
+            reference[rows] = self._rescore(played, rows, written, reference=True)[0]
+
+        def read_values(rows: Tensor) -> None:
+            values[rows] = self._rescore(played, rows, written)[1]
+
+        if settings.anchor and not self.policy.is_reference():  # or the KL would start at the rounding, and not at 0
+            self._in_micro_batches(played, anchor_shares.flatten(), read_reference)
+        if self._algorithm.needs_values:
+            self._in_micro_batches(played, shares, read_values)
         rewards[shares == 0] = math.nan
         given = settings.samples, values, settings.anchor, settings.clip_range, settings.gae_lambda
-        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, *given)
+        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, *given, anchor_shares)
 
+    @record_function("step/gradient")
     def backward(
         self,
         played: Sequence[Transcript],
@@ -126,18 +141,23 @@ class Learner:
         In bf16, sampling and scoring round so differently that a turn's ratio often leaves the clip range before any
         weight has moved. There the first pass therefore sets the old log-probabilities of `rollouts` to its own.
         """
-        settings, shares = self._settings, self._weighed(played)[1]
-        self._optimizer.zero_grad()
-        for rows in self._micro_batches(shares):
+        shares, is_rounded = self._weighed(played)[1], is_first and self._settings.precision == "bf16"
+        is_reference = is_rounded and self.policy.is_reference()
+
+        def add_gradient(rows: Tensor) -> None:
             log_probabilities, values = self._rescore(played, rows, rollouts.written)
-            if is_first and settings.precision == "bf16":
+            if is_rounded:
                 rollouts.old_log_probabilities[rows] = log_probabilities.detach()
+            if is_reference:
+                rollouts.reference_log_probabilities[rows] = log_probabilities.detach()
             part = rollouts.select(rows)
             log_probabilities.register_hook(shares[rows, None].mul)
             loss = self.checked.loss(part, advantages[rows], log_probabilities)
             if targets is not None:
                 loss = loss + ((values - targets[rows]).square() * part.counted).sum(1).mean() / 2
             (loss * len(rows) / len(advantages)).backward()
+
+        self._in_micro_batches(played, shares, add_gradient)
 
     def _weighed(self, played: Sequence[Transcript]) -> tuple[Tensor, Tensor]:
         """The rewards [episodes, turns], and how many episodes each stands for in the gradient.
@@ -149,15 +169,59 @@ class Learner:
         scored = ~rewards.isnan().any(1).view(-1, settings.samples)
         groups = rewards.unflatten(0, scored.shape).masked_fill(~scored[..., None], math.nan)
         is_tied = ~others_lead(groups).flatten(1).any(1, keepdim=True) & self._algorithm.compares_samples
-        few = scored & (scored.cumsum(1) <= 2) & (settings.anchor > 0)
-        thinned = few * scored.sum(1, keepdim=True) / few.sum(1, keepdim=True).clamp(min=1)
+        thinned = _thinned(scored, 2 if settings.anchor else 0)
         return rewards, torch.where(is_tied, thinned, scored.float()).flatten()
 
     def _padded(self, rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
         return pad_sequence([torch.tensor(row or [0], dtype=dtype) for row in rows], True).to(self._device)
 
-    def _micro_batches(self, shares: Tensor) -> Sequence[Tensor]:
-        return shares.nonzero()[:, 0].split(self._settings.micro_batch) if shares.any() else ()
+    def _in_micro_batches(self, played: Sequence[Transcript], shares: Tensor, work: Callable[[Tensor], None]) -> None:
+        """Give `work` the episodes that have a share. If memory runs out, it begins again with half as many tokens."""
+        while True:
+            self._optimizer.zero_grad()
+            for rows, tokens in self._micro_batches(played, shares.nonzero()[:, 0].tolist()):
+                try:
+                    work(torch.tensor(rows, device=self._device))
+                except RuntimeError as error:
+                    if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                        raise
+                    self._save_memory(len(rows), tokens)
+                    break
+            else:
+                return
+
+    def _micro_batches(self, played: Sequence[Transcript], rows: list[int]) -> Iterator[tuple[list[int], int]]:
+        """Each with its tokens, of which those that a turn shares with the one before are read only once."""
+
+        def added(row: int, last: list[int]) -> tuple[int, list[int]]:
+            count = 0
+            for ids in (turn.prompt + turn.ids for turn in played[row].turns):
+                shared = takewhile(bool, map(eq, last, ids))
+                count, last = count + len(ids) - sum(shared), ids
+            return count, last
+
+        batch, tokens, last = list[int](), 0, list[int]()
+        for row in rows:
+            count, last = added(row, last)
+            if len(batch) == self._settings.micro_batch or (batch and tokens + count > self._micro_tokens):
+                yield batch, tokens
+                batch, tokens, count = [], 0, added(row, [])[0]
+            batch, tokens = [*batch, row], tokens + count
+        if batch:
+            yield batch, tokens
+
+    def _save_memory(self, episodes: int, tokens: int) -> None:
+        if episodes > 1:
+            self._micro_tokens = max(tokens // 2, 1)
+            warnings.warn(f"Memory ran out. Training goes on with --micro-tokens {self._micro_tokens}.", stacklevel=1)
+        elif not self.policy.checkpointing:
+            self.policy.checkpointing = True
+            warnings.warn("Memory ran out on a single episode. Training goes on with --checkpointing.", stacklevel=1)
+        else:
+            raise DialogymError(
+                f"Memory ran out on a single episode of {tokens:,} tokens, even with --checkpointing. Choose a smaller "
+                "model, shorter prompts, or a lower --max-new-tokens or --turns."
+            )
 
     def _rescore(
         self, played: Sequence[Transcript], rows: Tensor, written: Tensor, reference: bool = False
@@ -168,6 +232,7 @@ class Learner:
         empty = found.new_zeros(places.shape)
         return empty.masked_scatter(places, found), empty.masked_scatter(places, self.value_head(features))
 
+    @record_function("step/update")
     def _update(self) -> float:
         for weight in (*self._weights, *self.value_head.parameters()):
             weight.grad = processes.averaged(torch.zeros_like(weight) if weight.grad is None else weight.grad)
@@ -183,7 +248,7 @@ class Learner:
         totals, terms = rewards_of(played), by_name(each.terms for each in played)
         columns = {"reward": totals} | {f"reward/{name}": values for name, values in terms.items()}
         if self._settings.anchor:
-            columns["kl"] = (drift.sum(1) * self._weighed(played)[1]).cpu().numpy()
+            columns["kl"] = ((drift * rollouts.anchor_shares).sum(1) * self._weighed(played)[1]).cpu().numpy()
         figures = by_name(each.figures for each in played)
         columns |= {"length": figures.pop("tokens")} | figures
         columns |= {name: each.numpy() for name, each in group_figures(totals, terms, rollouts.samples).items()}
@@ -191,6 +256,12 @@ class Learner:
         everyone = processes.gathered(columns)
         joined = {name: np.concatenate([own.get(name, []) for own in everyone]).astype(float) for name in columns}
         return {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
+
+
+def _thinned(counted: Tensor, most: int) -> Tensor:
+    """The first `most` that count in each group of [groups, samples] stand for all of them: how many each does."""
+    few = counted & (counted.cumsum(1) <= most)
+    return few * counted.sum(1, keepdim=True) / few.sum(1, keepdim=True).clamp(min=1)
 
 
 class ValueHead(nn.Sequential):

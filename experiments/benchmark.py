@@ -38,9 +38,12 @@ def main(argv: Sequence[str] | None) -> None:
     parser.add_argument("--model", help=f"for the part grpo, which runs only when named (default: {_MODEL})")
     parser.add_argument("--steps", type=int, metavar="N", help="of each side in the part grpo (default: 20)")
     parser.add_argument("--replies", metavar="DIR", help="for the part verdicts: real assistants' replies to judge too")
+    parser.add_argument("--against", metavar="REVISION", help="of this git clone, whose learn joins the part grpo")
     parser.add_argument("--plot", metavar="FILE", help="a PNG file to draw the part skeletons in")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
-    parser.add_settings(RunSettings, RewardSettings, only=("size", "run", "seed", "device", "reward", "critic"))
+    parser.add_settings(
+        RunSettings, RewardSettings, only=("size", "run", "seed", "device", "precision", "reward", "critic")
+    )
     options = parser.options(argv)
     parts, as_json, replies = options.pop("only", None), options.pop("json", False), options.pop("replies", None)
     plot = Path(options.pop("plot")).expanduser() if "plot" in options else None
@@ -49,13 +52,16 @@ def main(argv: Sequence[str] | None) -> None:
     pairs = options.pop("pairs", 10_000 if options.get("size") == "smoke" else 1_000_000)
     raced = {"model": options.pop("model", _MODEL)}
     raced["steps"] = options.pop("steps", 3 if options.get("size") == "smoke" else 20)
-    if raced["steps"] < 3:
-        raise DialogymError("--steps must be 3 or more, since the first two are not timed.")
+    raced |= {name: options[name] for name in ("device", "precision", "reward", "critic") if name in options}
+    if raced["steps"] < 2:
+        raise DialogymError("--steps must be 2 or more, since the first is not timed.")
+    if (revision := options.pop("against", "")) and "grpo" not in (parts or ()):
+        raise DialogymError("--against goes with --only grpo.")
     if pairs < 2000:
         raise DialogymError("--pairs must be 2,000 or more.")
 
     from dialogym.agents.settings import LearnSettings
-    from dialogym.benchmarks import grpo_race, scale, skeletons, speed, trl_race, verdicts
+    from dialogym.benchmarks import arithmetic, race, scale, skeletons, speed, verdicts
     from dialogym.runs.resources import Resources
 
     with display() as progress:
@@ -68,22 +74,25 @@ def main(argv: Sequence[str] | None) -> None:
         if "grpo" in parts:
             import_extra("trl", "trl")
         if "trl" in parts:
-            trl_race.check(resources)
+            race.check_rloo(resources)
         if resources.settings.generator != "lstm" and set(parts) & {*_PARTS}:
             raise DialogymError(f"The parts {', '.join(_PARTS)} are for a run with the LSTM generator.")
         slots, steps, episodes = (16, 12, 500) if smoke else (256, 48, 6400)
         chat = LearnSettings.resolve(resources.settings.model_dump(include={"size", "seed"}), raced)
         measures = {
-            "grpo": lambda: grpo_race.race(resources, chat, options.get("reward", grpo_race.one_question), progress),
+            "grpo": lambda: race.ChatRace(resources, chat, progress).run(revision),
             "startup": lambda: speed.startup(resources, progress),
             "environments": lambda: speed.environments(resources, slots, steps, progress),
             "trainers": lambda: speed.trainers(resources, episodes, progress),
-            "arithmetic": lambda: speed.step_arithmetic(resources, steps // 6, progress),
+            "arithmetic": lambda: (
+                speed.step_arithmetic(resources, steps // 6, progress)
+                | {"memory_gb": arithmetic.peak_memory(resources.device)}
+            ),
             "profile": lambda: speed.step_profile(resources, steps // 6, progress),
             "scale": lambda: scale.measure(pairs, progress),
             "verdicts": lambda: verdicts.measure(replies, progress, smoke),
             "skeletons": lambda: skeletons.measure(resources, progress),
-            "trl": lambda: trl_race.race(resources, steps // 4, progress),
+            "trl": lambda: race.against_rloo(resources, steps // 4, progress),
         }
         results: dict[str, Any] = {"device": str(resources.device), "slots": slots}
         results |= {part: measures[part]() for part in parts}
@@ -111,16 +120,18 @@ def _print(results: Mapping[str, Any]) -> None:
         _table(f"Ours trains {race['ratio']:.1f} times the episodes a second", columns, racers)
     if work := results.get("arithmetic"):
         rate = "done at {gflops:,.0f} GFLOP/s: {share:.0%} of the measured peak of {peak_gflops:,.0f}"
-        _say("A step of ours is {step_gflop:.1f} GFLOP, " + rate, work)
+        _say("A step of ours is {step_gflop:.1f} GFLOP, " + rate + ". Peak memory: {memory_gb:.1f} GB", work)
     if race := results.get("trl"):
         racers = {"ours": {"speed": race["ours"]}, "TRL's RLOO": {"speed": race["trl"]}}
         _table(_AHEAD.format(**race), {"episodes a second": "{speed:.1f}"}, racers)
     if race := results.get("grpo"):
-        columns = {"episodes a second": "{episodes_a_second:.2f}", "tokens generated": "{tokens:,}"}
-        racers = {"ours": race["ours"], "TRL's GRPO": race["trl"]}
+        columns = {"precision": "{precision}", "episodes a second": "{episodes_a_second:.2f}", "tokens": "{tokens:,}"}
+        columns |= {"tokens a second": "{tokens_a_second:.1f}", "ours is faster by": "{ratio:.2f}"}
+        labels = {"ours": "ours", "trl": "TRL's GRPO", "revision": "the other revision"}
+        racers = {label: race[name] for name, label in labels.items() if name in race}
         _table(_AHEAD.format(**race), columns | {"gain in reward": _GAIN}, racers)
-        line = "Our steps reach {share_of_peak:.0%} of the peak of {peak_gflops:,.0f} GFLOP/s. "
-        _say(line + "In {tied_groups:.0%} of our groups, all rewards were equal.", race["ours"])
+        line = "Our steps reach {share_of_peak:.0%} of the peak of {peak_gflops:,.0f} GFLOP/s. Their peak memory is "
+        _say(line + "{memory_gb:.1f} GB. In {tied_groups:.0%} of our groups, all rewards were equal.", race["ours"])
     if costs := results.get("scale"):
         columns = {"pairs": "{pairs:,}", "seconds": "{seconds:.0f}", "RAM, GB": "{memory_gb:.2f}"}
         columns |= {"disk, GB": "{disk_gb:.2f}", "quadruples": "{quadruples:,}"}

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dialogym.corpus.dialogues import Message, turns_of
 from dialogym.errors import DialogymError
+from dialogym.models.devices import pick_dtype
 from dialogym.models.hub import context_length, fetch, fetch_tokenizer
 from dialogym.models.templates import render
 from dialogym.rewards.episodes import Episodes, ModelReward
@@ -58,8 +59,7 @@ class _Classifier:
     def __init__(self, name: str, label: str | int | None, read: str, device: torch.device) -> None:
         config = fetch_tokenizer(name, "classifier")[0]
         self._label = _label_index(name, config.id2label, label)  # before a large download
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-        model, tokenizer = fetch(name, "classifier", "ForSequenceClassification", dtype)
+        model, tokenizer = fetch(name, "classifier", "ForSequenceClassification", pick_dtype(device))
         self._tokenizer = tokenizer
         if read == "chat" and not tokenizer.chat_template:
             raise DialogymError(f'{name} has no chat template. Give read="pair" or read="reply".')

@@ -1,6 +1,7 @@
 """The learner on a real chat model that is small enough for every episode to be listed."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,15 +16,16 @@ from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.negotiation.game import Negotiation, points
 from dialogym.envs.rollout import rollout
+from dialogym.errors import DialogymError
 from dialogym.models.chat import ChatModel
 from dialogym.policies.naming import open_policy
 from dialogym.rewards.mix import Mix
 
 
-def two_words(tiny, lora_rank=0):
+def two_words(tiny, lora_rank=0, precision="fp32"):
     """A policy whose every turn is the one token `tea` or `jazz`."""
     torch.manual_seed(0)
-    policy = ChatModel.open(tiny.gpt2, "cpu", max_new_tokens=1, temperature=1.0, lora_rank=lora_rank)
+    policy = ChatModel.open(tiny.gpt2, "cpu", precision, max_new_tokens=1, temperature=1.0, lora_rank=lora_rank)
     allowed = [policy.template.tokenizer.encode(word)[0] for word in (" tea", " jazz")]
     policy.template.banned = [index for index in range(policy.template.size) if index not in allowed]
     policy.keep_reference()
@@ -111,11 +113,11 @@ def test_the_reference_of_lora_is_the_base_with_no_second_copy(tiny):
         learner.step()
     assert torch.allclose(policy.rescore([own[0] for own in turns], reference=True)[0], first, atol=1e-5)
     assert not torch.allclose(policy.rescore([own[0] for own in turns])[0], first, atol=0.01)
-    assert "reference" not in policy._hidden
+    assert policy._reference.model is policy.model
 
 
-@pytest.mark.parametrize("algorithm", ["rloo", "grpo"])
-def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny, algorithm):
+@pytest.mark.parametrize(("algorithm", "is_tied"), [("rloo", True), ("grpo", True), ("grpo", False)])
+def test_two_episodes_of_a_group_give_the_exact_gradient_of_the_anchor(tiny, algorithm, is_tied):
     (policy, allowed), prompt = two_words(tiny), as_dialogue("Tea?")
     talks = Conversations(Chat, Mix(lambda episodes: [1] * len(episodes), None))
     ids = torch.tensor([policy.template.prompt(prompt)])
@@ -127,11 +129,11 @@ def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny
     episodes = {each.turns[0].ids[0]: each for each in rollout(policy, talks, [prompt] * 64, range(64))}
     learner, found = Learner(policy, talks, [prompt], LearnSettings(algorithm=algorithm, samples=3, anchor=0.3)), 0
     for group in map(list, itertools.product(range(2), repeat=3)):
-        played = [episodes[allowed[word]] for word in group]
+        played = [replace(episodes[allowed[word]], paid=[0.0 if is_tied else n]) for n, word in enumerate(group)]
         rollouts = learner.rollouts(played)
-        learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
+        learner.backward(played, rollouts, learner.checked.advantages(rollouts) * is_tied, None)
         found = found + own[group].sum().exp().item() * bias.grad
-    assert rollouts.scored.tolist() == [True, True, False]
+    assert (rollouts.scored.tolist(), rollouts.drift[2].item()) == ([True, True, not is_tied], 0)
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
 
 
@@ -158,3 +160,72 @@ def test_a_partner_that_speaks_first_and_fills_the_context_ends_only_that_episod
     talks = Conversations(Negotiation, Mix(points), None, open_policy(lambda heard: ["blah"] * len(heard)), 1)
     played = rollout(policy, talks, talks.rules.prompts(None, "")[:8], range(8))
     assert {(*each.paid, each.ending) for each in played} == {("agent_stopped",), (0.0, "turns")}
+
+
+def jazz_learner(tiny, lora_rank=2, precision="fp32", **settings):
+    """Its replies are free, and of several tokens."""
+    torch.manual_seed(0)
+    policy = ChatModel.open(tiny.gpt2, "cpu", precision, 6, 1.0, lora_rank)
+    policy.keep_reference()
+    talks = Conversations(Chat, Mix(lambda episodes: [len(text) for text in episodes.responses]))
+    prompts = [as_dialogue("Do you like jazz?"), as_dialogue("Tea?")]
+    return Learner(policy, talks, prompts, LearnSettings(batch=2, samples=4, precision=precision, **settings))
+
+
+@pytest.mark.parametrize(("lora_rank", "algorithm"), [(2, "grpo"), (2, "rloo"), (0, "ppo")])
+def test_in_bf16_the_kl_starts_at_exactly_zero_and_the_gradient_is_that_of_fp32(tiny, lora_rank, algorithm):
+    exact, rounded = (jazz_learner(tiny, lora_rank, each, algorithm=algorithm) for each in ("fp32", "bf16"))
+    exact.step()
+    exact, played, gradients = jazz_learner(tiny, lora_rank, algorithm=algorithm), exact.played, []
+    for learner in (exact, rounded):
+        rollouts = learner.rollouts(played)
+        learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
+        gradients.append(torch.cat([w.grad.flatten() for w in learner.policy.parameters() if w.requires_grad]))
+    assert 0 < (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
+    assert rounded.step()["kl"] == 0
+    assert rounded.step()["kl"] != 0
+
+
+def running_out(learner, has_room):
+    """Memory runs out in the backward pass. Gives the list to which each micro-batch's size is added."""
+    rescore, sizes = learner.policy.rescore, []
+
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def limited(turns, reference):
+        found, features = rescore(turns, reference)
+        if found.requires_grad:
+            sizes.append(len(turns))
+            found.register_hook((lambda _: None) if has_room(turns) else fail)
+        return found, features
+
+    learner.policy.rescore = limited
+    return sizes
+
+
+def test_micro_batches_are_sized_by_tokens_that_are_not_shared(tiny):
+    learner = jazz_learner(tiny)
+    learner.step()
+    prompts = [[1] * 10] * 3 + [[2] * 40] + [[3] * 5] * 4
+    turns = [Turn(prompt, [10 + n] * 5, [0.0] * 5, "") for n, prompt in enumerate(prompts)]
+    played = [replace(each, turns=[turn]) for each, turn in zip(learner.played, turns, strict=True)]
+    learner = jazz_learner(tiny, micro_tokens=20)
+    sizes, rollouts = running_out(learner, lambda _: True), learner.rollouts(played)
+    learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
+    assert sizes == [2, 1, 1, 3, 1]
+
+
+def test_running_out_of_memory_halves_the_micro_batches_then_checkpoints_and_keeps_the_gradient(tiny):
+    roomy, tight, hopeless = (jazz_learner(tiny) for _ in range(3))
+    # The first prompt's episodes fit singly, and so leave a part of the gradient behind each time that it fails.
+    sizes = running_out(
+        tight, lambda turns: len(turns) == 1 and (turns[0] in tight.played[0].turns or tight.policy.checkpointing)
+    )
+    with pytest.warns(UserWarning, match="Memory ran out"):
+        norms = [tight.step()["gradient_norm"] for _ in range(2)]
+    assert norms == pytest.approx([roomy.step()["gradient_norm"] for _ in range(2)], rel=1e-3)
+    assert (sizes[0], sizes[-8:], tight.policy.checkpointing) == (8, [1] * 8, True)
+    running_out(hopeless, lambda _: False)
+    with pytest.warns(UserWarning, match="Memory ran out"), pytest.raises(DialogymError, match="a single episode"):
+        hopeless.step()

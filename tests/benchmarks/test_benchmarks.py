@@ -1,13 +1,24 @@
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from dialogym.benchmarks import gpu
-from dialogym.benchmarks.arithmetic import counting, operations
+from dialogym.benchmarks.arithmetic import operations
 from dialogym.errors import DialogymError
+
+PACKAGES = '[tool.setuptools.package-dir]\ndialogym = "src/dialogym"\n"dialogym.agents" = "agents"'
+EARLIER_LEARN = """
+import json, pathlib, sys
+out = pathlib.Path(dict(flag.split("=", 1) for flag in sys.argv[2:])["--out"])
+out.mkdir()
+(out / "config.toml").write_text('precision = "fp32"')
+(out / "metrics.jsonl").write_text('{"seconds": 9, "length": 3}\\n{"seconds": 13, "length": 10}')
+rewards = {"before": 1, "after": 3, "change_errors": 0.5}
+(out / "report.json").write_text(json.dumps({name: {"reward": value} for name, value in rewards.items()}))
+"""
 
 
 def test_the_benchmark_measures_every_part(cli, run):
@@ -29,24 +40,30 @@ def test_the_benchmark_of_scale(cli, run):
     assert (costs["tenth"]["pairs"], costs["whole"]["pairs"], costs["whole"]["same_as_exact"]) == (200, 2000, 1)
 
 
-def test_both_sides_of_the_race_with_grpo_play_as_many_episodes_to_the_same_cap(cli, run, tiny, tmp_path):
+def test_all_sides_of_the_race_play_as_many_episodes_to_the_same_cap(cli, run, tiny, tmp_path):
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.gpt2)
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
     tokenizer.save_pretrained(shutil.copytree(tiny.gpt2, tmp_path / "chat"))
-    arguments = "--only", "grpo", "--model", "chat", "--size", "smoke", "--reward", "length", "--json"
-    race = json.loads(cli("benchmark", "--run", run, *arguments).out)["grpo"]
+    arguments = "--run", run, "--only", "grpo", "--model", "chat", "--size", "smoke", "--reward", "length", "--json"
+    assert "top of a clone" in cli("benchmark", *arguments, "--against", "HEAD").error
+
+    # A clone whose `learn` is a stand-in, which shows whose code the other side runs.
+    (tmp_path / "src/dialogym").mkdir(parents=True)
+    (tmp_path / "agents").mkdir()
+    files = {"pyproject.toml": PACKAGES, "src/dialogym/__init__.py": "", "agents/__init__.py": EARLIER_LEARN}
+    for name, text in (files | {"src/dialogym/__main__.py": "import dialogym.agents"}).items():
+        (tmp_path / name).write_text(text)
+    for command in (["init"], ["add", "src", *files], ["commit", "--no-gpg-sign", "-m", "Begin"]):
+        subprocess.run(["git", "-c", "user.name=A", "-c", "user.email=a@example.org", *command], check=True)
+    assert "could not be run" in cli("benchmark", *arguments, "--against", "none").error
+    race = json.loads(cli("benchmark", *arguments, "--steps", 2, "--against", "HEAD").out)["grpo"]
     # One timed step of 8 episodes, of which a random model ends few before the cap of 16 tokens.
     assert all(100 < race[side]["tokens"] <= 8 * 16 for side in ("ours", "trl"))
-
-
-@pytest.mark.slow
-def test_the_count_of_operations_is_that_of_torch():
-    model = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 7).requires_grad_(False))
-    with counting(model) as counts, FlopCounterMode(display=False) as counter:
-        model(torch.ones(2, 4, 3)).sum().backward()
-    assert sum(counts) == counter.get_total_flops() == 2 * 8 * (2 * 15 + 2 * 35)
+    assert [race["revision"][name] for name in ("tokens", "tokens_a_second", "gain")] == [80, 20, 2]
+    assert race["revision"]["ratio"] == race["ours"]["tokens_a_second"] / 20
+    assert 0.1 < race["ours"]["memory_gb"] < 100
 
 
 def test_a_recurrent_layers_operations_are_counted():

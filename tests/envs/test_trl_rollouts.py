@@ -1,5 +1,11 @@
 """The text environments in a real `GRPOTrainer`, with a tiny model that reads bytes."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -21,7 +27,7 @@ def secret(dialogues):
     return [dialogue[0]["content"] for dialogue in dialogues]
 
 
-def trainer_for(env, path, context=1024):
+def trainer_for(env, path, context=1024, reward=None):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
     from trl import GRPOConfig, GRPOTrainer
@@ -45,7 +51,7 @@ def trainer_for(env, path, context=1024):
     played = []
     trainer = GRPOTrainer(
         model,
-        reward_funcs=env.episode_reward,
+        reward_funcs=[env.episode_reward, *[reward] * bool(reward)],
         args=GRPOConfig(str(path), max_steps=1, learning_rate=0.01, logging_steps=1, **batch, **quiet),
         train_dataset=env.dataset(),
         processing_class=tokenizer,
@@ -110,3 +116,50 @@ def test_a_partner_whose_opening_fills_the_context_ends_only_that_episode(tmp_pa
     trainer.train()
     assert {*zip(played[0]["agent_stopped"], played[0]["episode_reward"], strict=True)} == {(1, None), (0, 0)}
     assert trainer.model.lm_head.weight.isfinite().all()
+
+
+def in_each_process(folder):
+    """Of `accelerate launch`. The reward depends on the process, as one that samples or asks a server may."""
+    from dialogym.jobs import trl_callback
+    from dialogym.rewards.trl import to_trl
+
+    def rank(episodes):
+        return [len(text) + 100 * int(os.environ["RANK"]) for text in episodes.responses]
+
+    def noted(path, value, write=trl_callback.write_json):
+        written.append(path.name)
+        write(path, value)
+
+    prompts = [{"prompt": f"Guess {number}.", "partner_system": "cat"} for number in range(8)]
+    env = TrlEnvironment("dialogym/Chat-v0", prompts=prompts, reward=letters, turns=2, partner=secret)
+    (trainer, played), written, trl_callback.write_json = trainer_for(env, folder, reward=to_trl(rank)), [], noted
+    callback = trl_callback.VerdictCallback(trainer, [f"Say {number}." for number in range(33)], rank)
+    trainer.add_callback(callback)
+    trainer.train()
+    found = {"report": callback.report, "written": written, "played": played[0], "log": trainer.state.log_history[0]}
+    found["weights"] = trainer.model.lm_head.weight.sum().item()
+    (folder / f"{trainer.args.process_index}.json").write_text(json.dumps(found))
+
+
+def test_two_processes_under_accelerate_train_together_and_write_one_verdict_on_all_the_prompts(tmp_path):
+    # On a CPU, Accelerate starts its processes by torchrun only if it is told that there are several devices.
+    launch = "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_port=0"
+    command, alone = (
+        [sys.executable, "-m", *launch, __file__, tmp_path],
+        {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
+    )
+    done = subprocess.run(command, env=os.environ | alone, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    first, second, verdict = (json.loads((tmp_path / f"{name}.json").read_text()) for name in (0, 1, "verdict"))
+    assert (first["written"], second["written"]) == (["verdict-before.json", "verdict.json"], [])
+    assert first["report"] == second["report"] == verdict
+    assert verdict["queries"] == 33
+    assert first["weights"] == second["weights"]
+    assert first["played"]["prompt_ids"] != second["played"]["prompt_ids"]
+    rewards = first["played"]["episode_reward"] + second["played"]["episode_reward"]
+    assert first["log"]["rewards/episode_reward/mean"] == pytest.approx(sum(rewards) / 8)
+    assert 50 <= first["log"]["rewards/rank/mean"] < 100
+
+
+if __name__ == "__main__":
+    in_each_process(Path(sys.argv[1]))

@@ -13,7 +13,9 @@ from dialogym.models.causal import CausalLm
 from dialogym.models.chat import ChatModel
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
-from dialogym.models.packing import PackedReading, is_faithful
+from dialogym.models.lora import add_lora
+from dialogym.models.packing import PackedReading, Reader
+from dialogym.models.quantized import has_fp16
 
 SIZES = {
     "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16,
@@ -28,6 +30,7 @@ FAMILIES = {
     "granite": {"logits_scaling": 4.0},
     "mistral": {"sliding_window": 16}, "gemma2": MIXED, "gemma3_text": MIXED,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 256},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }  # fmt: skip
 TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content }}<stop>\n{% endfor %}"
@@ -102,7 +105,7 @@ def test_a_later_turn_reads_only_what_is_new(tiny):
 
 def test_a_reply_does_not_depend_on_its_batch_or_on_the_rows(tiny):
     policy = ChatModel(*made(tiny, template=TEMPLATE), max_new_tokens=40, temperature=1.0)
-    assert isinstance(policy._reading(policy.model, 500), PackedReading)
+    assert isinstance(Reader(policy.model).reading(500), PackedReading)
     many = policy.respond([LONG, "Tea?"] * 20, range(40))
     assert [policy.respond([text], [seed])[0] for seed, text in enumerate([LONG, "Tea?"])] == many[:2]
 
@@ -181,5 +184,39 @@ def test_a_judges_chances_are_those_of_the_options_first_tokens(tiny, monkeypatc
 
 def test_heads_that_share_keys_are_read_packed_and_leave_the_model_as_it_was(tiny):
     model = made(tiny)[0]
-    assert is_faithful(model, PackedReading)
+    assert isinstance(Reader(model).reading(9), PackedReading)
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_with_lora_every_shortcut_has_the_gradient_of_pefts_own_layers(tiny, family, tmp_path, monkeypatch):
+    monkeypatch.setattr("dialogym.models.quantized._FEWEST_PACKED", 0)
+    for part in made(tiny, family, TEMPLATE):
+        (part.bfloat16() if isinstance(part, torch.nn.Module) else part).save_pretrained(tmp_path)
+    policy = ChatModel.open(tmp_path, "cpu", "fp32", 5, 0.8, lora_rank=2)
+    assert all(group.packed for group in policy.frozen.groups) or not has_fp16(torch.device("cpu"))
+    trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
+    assert not any("experts" in name or ".gate." in name for name in trained)
+    for weight in trained.values():
+        weight.data.normal_(std=0.2)
+    plain = fetch(tmp_path, "causal")[0]
+    add_lora(plain, 2).eval()
+    plain.load_state_dict(policy.model.state_dict())
+
+    def gradient(found, model):
+        weights = [model.get_parameter(name) for name in trained]
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(found @ torch.arange(1.0, len(found) + 1), weights)]
+        )
+
+    with policy.remembering():
+        turns = policy.sample([as_dialogue(text) for text in ("Tea?", "Jazz now?") for _ in range(3)], range(6))
+        gradients = [gradient(policy.rescore(turns)[0], policy.model)]
+    for policy.checkpointing in (False, True):
+        gradients.append(gradient(policy.rescore(turns)[0], policy.model))
+    own = torch.cat(
+        [own_log_probabilities.__wrapped__(plain, t.prompt, t.ids, policy.template.banned, 0.8) for t in turns]
+    )
+    assert [p for turn in turns for p in turn.log_probabilities] == pytest.approx(own.tolist(), abs=1e-3)
+    wanted = gradient(own, plain)
+    assert all((each - wanted).norm() < 1e-3 * wanted.norm() for each in gradients)

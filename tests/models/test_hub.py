@@ -71,7 +71,7 @@ def test_an_adapter_alone_opens_merged_into_its_base(tiny, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     revision = identify(tmp_path / "adapter")
     policy = ChatModel.open(tmp_path / "adapter", "cpu", lora_rank=2, revision=revision)
-    with policy._hidden["lora"].disable_adapter():
+    with policy.frozen.using(has_lora=False):
         assert torch.allclose(policy.model(ids).logits, adapted(ids).logits, atol=1e-4)
     (base / "chat_template.jinja").write_text("{{ messages }}")
     assert identify(tmp_path / "adapter") != revision

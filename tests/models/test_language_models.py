@@ -14,7 +14,7 @@ from dialogym.envs.cascade_batch import CascadeBatch, play_generator
 from dialogym.models.causal import CausalLm, prompt
 from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
-from dialogym.models.packing import pack
+from dialogym.models.packing import planted
 from dialogym.progress import Progress
 from dialogym.runs.resources import Resources
 
@@ -24,10 +24,11 @@ RESPONSES = ["Yes, I love jazz!", "No.", "So tea it is, Bob.", "Yes"]
 
 
 def test_packing_shares_a_prefix_and_keeps_sequences_apart():
-    packed = pack([[7, 8, 1], [7, 8, 2, 3], [5], [6]], 2, torch.device("cpu"))
+    trees, places = planted([[[7, 8, 1], [7, 8, 2, 3], [5], [6]]])
+    packed = trees.take(torch.device("cpu"))
     assert packed.ids.tolist() == [[7, 8, 1, 2, 3, 5, 6]]
     assert packed.positions.tolist() == [[0, 1, 2, 2, 3, 0, 0]]
-    assert packed.places == [[0, 1, 2], [0, 1, 3, 4], [5], [6]]
+    assert places == [(0, [0, 1, 2]), (0, [0, 1, 3, 4]), (0, [5]), (0, [6])]
     assert [row.nonzero().flatten().tolist() for row in packed.visible[0, 2:]] == [
         [0, 1, 2], [0, 1, 3], [0, 1, 3, 4], [5], [6],
     ]  # fmt: skip

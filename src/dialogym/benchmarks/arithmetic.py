@@ -1,15 +1,12 @@
 """How fast the machine multiplies matrices, and how much of that a piece of work asks for."""
 
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
-
-from dialogym.models.hub import library
 
 
 def now(device: torch.device) -> float:
@@ -30,6 +27,15 @@ def peak(device: torch.device, precision: str = "fp32") -> float:
     return 2 * size**3 / min(seconds)
 
 
+def peak_memory(device: torch.device) -> float:
+    """In gigabytes, so far: the most that tensors have taken of a GPU, or this whole process of the computer."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e9
+    import resource  # Windows has none
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9 * (1 if sys.platform == "darwin" else 1024)
+
+
 def operations(work: Callable[[], object]) -> int:
     """Those of all its matrix products, with any on padding. Fused recurrent layers would hide theirs, so are off."""
     fused: tuple[Any, ...] = torch.backends.mkldnn, torch.backends.cudnn
@@ -43,23 +49,3 @@ def operations(work: Callable[[], object]) -> int:
         for backend, enabled in zip(fused, before, strict=True):
             backend.enabled = enabled
     return counter.get_total_flops()
-
-
-@contextmanager
-def counting(model: nn.Module) -> Iterator[list[int]]:
-    """Gathers the operations of each call of a linear layer, with those of the backward pass that it will cause."""
-    counts: list[int] = []
-
-    def count(layer: nn.Module, given: tuple[Tensor], _: Tensor) -> None:
-        weight, passes = layer.get_parameter("weight"), 1
-        if torch.is_grad_enabled():
-            passes += given[0].requires_grad + weight.requires_grad
-        counts.append(2 * passes * weight.numel() * given[0].shape[:-1].numel())
-
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Linear | library().Conv1D))
-    hooks = [layer.register_forward_hook(count) for layer in layers]
-    try:
-        yield counts
-    finally:
-        for hook in hooks:
-            hook.remove()

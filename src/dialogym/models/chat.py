@@ -2,29 +2,34 @@
 
 import copy
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
 from dialogym.corpus.transcripts import Turn
 from dialogym.errors import DialogymError
-from dialogym.models.decoding import sample
-from dialogym.models.devices import autocast, pick_device
-from dialogym.models.hub import context_length, fetch
-from dialogym.models.language import add_lora, export, fuse_lora, packable_length
+from dialogym.models.decoding import DROP_EVERY, draw
+from dialogym.models.devices import pick_device, pick_dtype
+from dialogym.models.hub import context_length, fetch, library
+from dialogym.models.language import export
+from dialogym.models.lora import FrozenLayers, add_lora, merge_lora
 from dialogym.models.network import BANNED
-from dialogym.models.packing import PackedReading, PaddedReading, Reading, alike_groups, is_faithful
+from dialogym.models.packing import PackedReading, Reader, Watcher, alike_groups
+from dialogym.models.quantized import replacing
 from dialogym.models.templates import Template
 from dialogym.models.turns import Trainable
 
 _BATCH = 64
 _PIECE = 256  # tokens whose logits are computed together
+_LEAST_LOGIT = -50.0  # below the highest; less would give subnormal numbers, on which a CPU is very slow
 _LONGEST_TOKEN = 100  # in characters; it spares tokenising a text that cannot fit
 _LONGEST_THOUGHT = 256  # tokens that a judge may think for, before its thought is closed for it
 _TAG = 12  # tokens that a tag around a thought may take
@@ -52,22 +57,19 @@ class ChatModel(Trainable):
         """What `respond` adds to a dialogue that has no system message."""
         self.name, self.precision = model.name_or_path, precision
         self.max_new_tokens, self.temperature = max_new_tokens, temperature
-        self.width, self.context = model.get_output_embeddings().weight.shape[1], context_length(model.config) + 2
-        self._hidden: dict[str, Any] = {}  # from torch: peft's wrapper, which changes `model` in place, or a reference
+        self._reader = self._reference = Reader(model)
+        self.width, self.context = self._reader.width, context_length(model.config) + 2
+        self._adapters: list[Any] = []  # peft's wrapper, out of torch's sight: it changes `model` in place
+        self.frozen: FrozenLayers | None = None
         self._kept: PackedReading | None = None
-        self._packable = packable_length(model.config) if is_faithful(model, PackedReading) else 0
-        if not (self._packable or is_faithful(model, PaddedReading)):
-            raise DialogymError(
-                f"The model {self.name} ({model.config.model_type}) gives other results in a batch with a key/value "
-                "cache than alone. Choose a transformer, such as HuggingFaceTB/SmolLM2-135M-Instruct."
-            )
+        self._turns = 0
 
     @classmethod
     def open(
         cls,
         name: str | Path,
         device: str | torch.device = "auto",
-        precision: str = "fp32",
+        precision: str | None = None,
         max_new_tokens: int = 64,
         temperature: float = 0.0,
         lora_rank: int | None = None,
@@ -77,30 +79,37 @@ class ChatModel(Trainable):
     ) -> Self:
         """With a `lora_rank` it can be trained: only LoRA weights of that rank, or at 0 all its weights.
 
-        A `revision` is what `hub.identify` gave for the model earlier.
+        With no `precision`, it has that of `devices.frozen_in`. A `revision` is what `hub.identify` gave earlier.
         """
-        # Weights that are trained stay in fp32, since bf16 would round their small steps away.
-        dtype = torch.bfloat16 if precision == "bf16" and lora_rank != 0 else torch.float32
         place = pick_device(device)
-        model, tokenizer = fetch(name, "causal", dtype=dtype, revision=revision)
+        dtype = pick_dtype(place, precision)
+        # Weights that are trained stay in fp32, since bf16 would round their small steps away.
+        model, tokenizer = fetch(name, "causal", dtype=torch.float32 if lora_rank == 0 else dtype, revision=revision)
+        precision = "bf16" if dtype == torch.bfloat16 else "fp32"
         policy = cls(model.to(place), tokenizer, precision, max_new_tokens, temperature, template_keywords, today)
-        if lora_rank:
-            policy._hidden["lora"] = add_lora(policy.model, lora_rank)
-            fuse_lora(policy.model)
-        elif lora_rank == 0:
-            policy.requires_grad_()
+        if lora_rank == 0:
+            return policy.requires_grad_().eval()
+        policy._adapters = [add_lora(model, lora_rank)] if lora_rank else []
+        policy.frozen = FrozenLayers(model)
         return policy.eval()
 
     def keep_reference(self) -> None:
         """Remember the weights as they are now. With LoRA there is no need: the reference is the model without it."""
-        if "lora" not in self._hidden:
-            self._hidden["reference"] = copy.deepcopy(self.model).requires_grad_(False)
+        if self.frozen is None:
+            self._reference = copy.deepcopy(self._reader)
+            self._reference.model.requires_grad_(False)
+
+    def is_reference(self) -> bool:
+        if self.frozen:
+            return not any(up.any() for group in self.frozen.groups for _, up in group.lora)
+        return all(map(torch.equal, self.model.parameters(), self._reference.model.parameters()))
 
     def merge(self) -> None:
         """Make any LoRA weights part of the model, for good."""
-        if "lora" in self._hidden:
-            self.model = self._hidden["lora"].float().merge_and_unload()
-        self._hidden.clear()
+        if self._adapters:
+            merge_lora(self._adapters.pop())
+            self.frozen = FrozenLayers(self.model)
+        self._reference = self._reader
 
     def save(self, folder: Path) -> None:
         """As a Hugging Face folder, which ends the training."""
@@ -126,54 +135,77 @@ class ChatModel(Trainable):
 
     @contextmanager
     def playing(self, turns: int) -> Iterator[None]:
-        # Between two of its turns, the partner says about as much.
-        self._kept = PackedReading(self.model, (2 * turns - 1) * self.max_new_tokens)
+        self._turns = turns
         try:
             yield
         finally:
-            self._kept = None
+            self._turns, self._kept = 0, None
+
+    def remembering(self) -> AbstractContextManager[None]:
+        return self.frozen.remembering() if self.frozen else nullcontext()
 
     def sample(self, dialogues: Sequence[Dialogue], seeds: Sequence[int]) -> list[Turn]:
         return self._write(self._prompts(dialogues), seeds, self.max_new_tokens)
 
-    @torch.inference_mode()
     def _write(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> list[Turn]:
-        ends = set(self.template.ends)
-        noise = np.stack([np.random.default_rng(seed).random(most, np.float32) for seed in seeds])
-        reading = self._reading(self.model, max(map(len, prompts)) + most, most, self._kept)
-        written: list[list[tuple[int, float]]] = [[] for _ in prompts]
-        live = list(range(len(prompts)))
-        with autocast(self.model.device, self.precision):
-            features = reading.start(prompts)
-            for position in range(most):
-                logits, points = self._logits(reading, features), torch.from_numpy(noise[live, position])
-                chosen = sample(logits, points.to(logits.device)) if self.temperature else logits.argmax(-1)
-                tokens, losses = chosen.tolist(), nn.functional.cross_entropy(logits, chosen, reduction="none").tolist()
-                for slot, token, loss in zip(live, tokens, losses, strict=True):
-                    written[slot].append((token, -loss))
-                kept = [place for place, token in enumerate(tokens) if token not in ends]
-                if not kept or position == most - 1:
-                    break
-                features = reading.extend(kept, [tokens[place] for place in kept])
-                live = [live[place] for place in kept]
-        turns = []
-        for prompt, row in zip(prompts, written, strict=True):
-            ids = [token for token, _ in row]
+        ends, turns = set(self.template.ends), []
+        written, chances = self.tokens(prompts, seeds, most)
+        for prompt, row, own in zip(prompts, written.tolist(), chances.log().tolist(), strict=True):
+            ids = row[: next((place + 1 for place, token in enumerate(row) if token in ends), most)]
             thought, reply = self.template.split(prompt, ids)
-            turns.append(Turn(prompt, ids, [chance for _, chance in row], reply, ids[-1] not in ends, thought))
+            turns.append(Turn(prompt, ids, own[: len(ids)], reply, ids[-1] not in ends, thought))
         return turns
 
+    @torch.no_grad()
+    def tokens(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> tuple[Tensor, Tensor]:
+        """The next ids [prompts, most] and their probabilities, on the device. Those after an end mean nothing."""
+        device, policy = self.model.device, self._policy()
+        noise = np.stack([np.random.default_rng(seed).random(most, np.float32) for seed in seeds])
+        points, live = torch.from_numpy(noise).to(device), torch.arange(len(prompts), device=device)
+        is_end = torch.zeros(self.template.size, dtype=torch.bool, device=device)
+        is_end[self.template.ends] = True
+        ids, chances, ended = torch.zeros_like(points, dtype=torch.long), torch.ones_like(points), live < 0
+        # Between two of its turns, the partner says about as much.
+        growth = max(2 * self._turns - 1, 1) * most
+        reading = self._reader.reading(max(map(len, prompts)) + most, growth, self._watcher("body"))
+        if self._turns and isinstance(reading, PackedReading):
+            reading = self._kept = self._kept or reading
+        with self._computing():
+            features = reading.start(prompts)
+            for position in range(most):
+                with self._watcher("head")(reading.keys):
+                    every = policy(self._reader.logits(features)).softmax(-1)
+                chosen = draw(every, points[live, position, None]) if self.temperature else every.argmax(-1, True)
+                chosen = chosen.clamp_(max=self.template.size - 1)[:, 0]
+                ids[live, position], chances[live, position] = chosen, every.gather(1, chosen[:, None])[:, 0]
+                if position == most - 1:
+                    break
+                ended |= is_end[chosen]
+                if (device.type == "cpu" or (position + 1) % DROP_EVERY == 0) and ended.any():
+                    if not len(going := (~ended).nonzero()[:, 0]):
+                        break
+                    live, chosen, ended = live[going], chosen[going], ended[going]
+                    reading.select(going)
+                features = reading.extend(chosen)
+        return ids, chances
+
     def rescore(self, turns: Sequence[Turn], reference: bool = False) -> tuple[Tensor, Tensor]:
-        model = self._hidden.get("reference", self.model) if reference else self.model
-        sequences = [turn.prompt + turn.ids[:-1] for turn in turns]
-        reading = self._reading(model, max(map(len, sequences)))
-        tokens = torch.tensor([token for turn in turns for token in turn.ids], device=model.device)
-        without_lora = self._hidden["lora"].disable_adapter() if reference and "lora" in self._hidden else nullcontext()
-        with without_lora, autocast(model.device, self.precision):
+        def chosen(features: Tensor, ids: Tensor, keys: list[int]) -> Tensor:
+            with self._watcher("head")(keys):
+                return _LogProbability.apply(reader.logits(features), ids[:, None], policy, self.temperature or 1.0)
+
+        reader = self._reference if reference else self._reader
+        policy, sequences = self._policy(), [turn.prompt + turn.ids[:-1] for turn in turns]
+        reading = reader.reading(max(map(len, sequences)), 0, self._watcher("body"))
+        tokens = torch.tensor([token for turn in turns for token in turn.ids], device=self.model.device)
+        saves, kind = self.checkpointing and torch.is_grad_enabled(), library().GradientCheckpointingLayer
+        blocks = [part for part in reader.model.modules() if saves and isinstance(part, kind)]
+        with self._computing(reference), replacing({block: _checkpointed(block.forward) for block in blocks}):
             features = reading.follow(sequences, [len(turn.ids) for turn in turns])
-            pieces = zip(features.split(_PIECE), tokens.split(_PIECE), strict=True)
-            losses = [nn.functional.cross_entropy(self._logits(reading, f), ids, reduction="none") for f, ids in pieces]
-        return -torch.cat(losses), reading.states(features).float()
+            pieces = enumerate(zip(features.split(_PIECE), tokens.split(_PIECE), strict=True))
+            score = _checkpointed(chosen) if saves else chosen
+            found = [score(*piece, reading.keys[n * _PIECE : (n + 1) * _PIECE]) for n, piece in pieces]
+        return torch.cat(found), features[:, : self.width].float()
 
     @torch.no_grad()
     def option_chances(self, dialogues: Sequence[Any], options: Sequence[str]) -> Tensor:
@@ -205,10 +237,12 @@ class ChatModel(Trainable):
         chances = torch.zeros(len(prompts), len(options), device=self.model.device)
         for numbers in alike_groups(prompts):
             part = [prompts[number] for number in numbers]
-            reading = self._reading(self.model, max(map(len, part)))
-            with autocast(self.model.device, self.precision):
+            reading = self._reader.reading(max(map(len, part)))
+            with self._computing():
                 is_packed = isinstance(reading, PackedReading)  # then the whole group is one row, with no cache
-                logits = reading.logits(reading.follow(part, [1] * len(part)) if is_packed else reading.start(part))
+                logits = self._reader.logits(
+                    reading.follow(part, [1] * len(part)) if is_packed else reading.start(part)
+                )
             every = logits.float().softmax(-1)
             chances[numbers] = torch.stack([every[:, ids].sum(1) for ids in firsts], 1)
         return chances
@@ -224,12 +258,52 @@ class ChatModel(Trainable):
                 )
         return [prompts[repr(dialogue)] for dialogue in dialogues]
 
-    def _reading(self, model: Any, longest: int, growth: int = 0, kept: PackedReading | None = None) -> Reading:
-        return (kept or PackedReading(model, growth)) if longest <= self._packable else PaddedReading(model)
+    def _policy(self) -> Callable[[Tensor], Tensor]:
+        """From the model's logits, which it overwrites, to the policy's: in sampling and scoring alike."""
+        banned = torch.tensor(self.template.banned, dtype=torch.long, device=self.model.device)
 
-    def _logits(self, reading: Reading, features: Tensor) -> Tensor:
-        """The policy, in sampling and scoring alike."""
-        logits = reading.logits(features).float().div_(self.temperature or 1.0)
-        # Out of autograd's sight, which would copy all the logits. The banned entries have no gradient.
-        logits.detach()[:, self.template.banned] = logits.detach()[:, self.template.size :] = BANNED
-        return logits
+        def policy(logits: Tensor) -> Tensor:
+            logits = logits.float().div_(self.temperature or 1.0).index_fill_(1, banned, BANNED)
+            logits[:, self.template.size :].fill_(BANNED)
+            return logits
+
+        return policy
+
+    def _watcher(self, part: str) -> Watcher:
+        """Noting outputs spends memory to save arithmetic, which is a poor trade on a GPU."""
+        if self.frozen and self.model.device.type == "cpu" and not self.checkpointing:
+            return partial(self.frozen.watching, part)
+        return nullcontext
+
+    @contextmanager
+    def _computing(self, reference: bool = False) -> Iterator[None]:
+        """Weights that are trained are in fp32. Autocast's cache spares rounding them again at each token."""
+        rounding = partial(torch.autocast, dtype=torch.bfloat16, cache_enabled=not torch.is_grad_enabled())
+        with (
+            rounding(self.model.device.type) if self.precision == "bf16" else nullcontext(),
+            self.frozen.using(not reference) if self.frozen else nullcontext(),
+        ):
+            yield
+
+
+class _LogProbability(torch.autograd.Function):
+    """Of `ids` [N, 1] under a policy. It works within the logits, of which autograd would make five copies."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, ids: Tensor, policy: Callable[..., Tensor], temperature: float) -> Tensor:
+        logits = policy(logits.detach())
+        chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, ids)
+        totals = logits.clamp_(min=_LEAST_LOGIT).exp_().sum(1, keepdim=True)
+        context.save_for_backward(logits, totals, ids)
+        context.temperature = temperature
+        return (chosen - totals.log())[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (weights, totals, ids), gradient = context.saved_tensors, gradient[:, None] / context.temperature
+        return weights.mul_(-gradient / totals).scatter_add_(1, ids, gradient), None, None, None
+
+
+def _checkpointed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers' own switch works only in training mode, which would turn dropout on."""
+    return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)

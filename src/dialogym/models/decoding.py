@@ -10,6 +10,8 @@ from dialogym.models.lstm_steps import for_decoding
 from dialogym.models.network import BANNED, Responder, State
 
 _BLOCK, _FEWEST_FOR_BLOCKS = 64, 2**16
+DROP_EVERY = 8
+"""Dropping finished rows saves work, but a GPU has to be waited for to learn which they are, so it is asked seldom."""
 
 
 def sample(logits: Tensor, noise: Tensor) -> Tensor:

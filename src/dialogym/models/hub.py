@@ -1,7 +1,9 @@
 """Pretrained Hugging Face models: fetching one of the right kind, and keeping it in a folder of ours."""
 
 import hashlib
+import inspect
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -193,3 +195,16 @@ def context_length(config: Any) -> int:
     """Less the two places that some encoders reserve. XLNet, which has no limit, gives -1."""
     stated = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
     return (stated if stated > 0 else 2048) - 2
+
+
+def packable_length(config: Any) -> float:
+    """The longest sequence that may be packed, since a mask of ours would switch windowed attention off."""
+    text = config.get_text_config()
+    if "local" in getattr(text, "attention_layers", ()):  # GPT-Neo's window goes by columns, and not by positions
+        return 0
+    return min(getattr(text, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))
+
+
+def cache_argument(model: Any) -> str:
+    """transformers is renaming it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

@@ -1,10 +1,7 @@
-"""What the cascade's language model and a chat model share: their tokens as actions, LoRA, and the export."""
+"""What the cascade's language model and a chat model share: their tokens as actions, and the export."""
 
-import inspect
-import math
 import re
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +9,12 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.text import END, PAD, SPECIALS, join, split_cased
-from dialogym.errors import DialogymError, import_extra
+from dialogym.errors import DialogymError
 from dialogym.models.hub import context_length, library
 from dialogym.models.network import BANNED, Responder, State
 from dialogym.models.tokens import pad
+
+_SHIFT = len(SPECIALS)
 
 
 def token_count(config: Any, tokenizer: Any) -> int:
@@ -41,46 +40,6 @@ def special_tokens(config: Any, tokenizer: Any) -> list[int]:
     return sorted(index for index in added.union(tokenizer.all_special_ids) if index < token_count(config, tokenizer))
 
 
-def packable_length(config: Any) -> float:
-    """The longest sequence that may be packed, since a mask of ours would switch windowed attention off."""
-    text = config.get_text_config()
-    if "local" in getattr(text, "attention_layers", ()):  # GPT-Neo's window goes by columns, and not by positions
-        return 0
-    return min(getattr(text, name, None) or math.inf for name in ("sliding_window", "attention_chunk_size"))
-
-
-def cache_argument(model: Any) -> str:
-    """transformers is renaming it."""
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
-def add_lora(model: Any, rank: int) -> Any:
-    """To every linear layer, in place. Gives peft's wrapper, which can switch the new weights off or merge them."""
-    peft = import_extra("peft", "transformers")
-    transposed = any(isinstance(module, library().Conv1D) for module in model.modules())
-    # A Mamba block reads the weights of its last layer directly, so LoRA could not reach it.
-    unreached = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
-    layers = {"target_modules": "all-linear", "exclude_modules": unreached or None, "fan_in_fan_out": transposed}
-    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, **layers)
-    return peft.get_peft_model(model, config)
-
-
-def fuse_lora(model: Any) -> None:
-    """Have each LoRA layer add its product in place. peft's makes three more passes over the output."""
-    for layer in model.modules():
-        if isinstance(layer, import_extra("peft.tuners.lora", "transformers").Linear):
-            layer.forward = partial(_fused, layer, *(part["default"].weight for part in (layer.lora_A, layer.lora_B)))
-
-
-def _fused(layer: Any, down: Tensor, up: Tensor, given: Tensor) -> Tensor:
-    rows = given.reshape(-1, given.shape[-1])
-    output = layer.base_layer(rows)
-    if not layer.disable_adapters:
-        low = (rows.to(down.dtype) @ down.T).to(output.dtype)
-        output.addmm_(low, up.T.to(output.dtype), alpha=layer.scaling["default"])
-    return output.view(*given.shape[:-1], -1)
-
-
 def export(model: Any, tokenizer: Any, ends: Collection[int], folder: Path, banned: list[int] | None = None) -> None:
     """A Hugging Face folder, whose `generate` stops where the agent stopped and bans what it could not write.
 
@@ -96,9 +55,6 @@ def export(model: Any, tokenizer: Any, ends: Collection[int], folder: Path, bann
     )
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-
-
-_SHIFT = len(SPECIALS)
 
 
 def tidy(text: str) -> str:

@@ -1,8 +1,8 @@
 """Running a causal transformer on many sequences: packed into trees, with no padding, or as the model pads them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dialogym.models.hub import library
-from dialogym.models.language import cache_argument
+from dialogym.errors import DialogymError
+from dialogym.models.hub import cache_argument, library, packable_length
 from dialogym.models.tokens import pad
 
-_PACKED_ROW = 256  # attention costs more in longer rows, and shorter ones are filled less evenly
+_ROW = 640
+"""Tokens in a packed row. Each attends to its whole row, so attention costs more in longer ones."""
+_DOUBLING_ROW = 2000  # about the length at which attention costs as much as all the rest
+Watcher = Callable[[list[int]], AbstractContextManager[Any]]
+"""Surrounds each packed pass through the model, and is given the `keys` of its tokens."""
 
 
 class Packed(NamedTuple):
@@ -23,13 +27,8 @@ class Packed(NamedTuple):
     """Like `ids`, [rows, width]: each token's place in its own sequence."""
     visible: Tensor
     """bool [rows, width, all columns so far]: the tokens that each may attend to."""
-    places: list[list[int]]
-    """For each sequence, where its tokens lie in the flattened rows."""
-
-    @property
-    def attention_mask(self) -> Tensor:
-        """As transformers takes it."""
-        return torch.where(self.visible, 0.0, -1e9)[:, None]
+    keys: list[int]
+    """For each token of the flattened rows, a hash of its sequence so far."""
 
 
 class Trees:
@@ -42,7 +41,7 @@ class Trees:
         self.width = 0
         """The columns that were taken."""
         self._children: list[dict[tuple[int, int], int]] = [{} for _ in range(rows)]
-        self._nodes: list[list[tuple[int, int, int]]] = [[] for _ in range(rows)]  # token, position, ancestors as bits
+        self._nodes: list[list[tuple[int, ...]]] = [[] for _ in range(rows)]  # token, position, ancestors as bits, key
 
     def add(self, row: int, tokens: Sequence[int], after: int = -1) -> list[int]:
         """The columns of `tokens`, which follow the column `after`. Those that the row has already are not added."""
@@ -50,10 +49,13 @@ class Trees:
         for token in tokens:
             column = children.setdefault((after, token), len(nodes))
             if column == len(nodes):
-                _, position, ancestors = nodes[after] if after >= 0 else (0, -1, 0)
-                nodes.append((token, position + 1, ancestors | 1 << column))
+                _, position, ancestors, key = nodes[after] if after >= 0 else (0, -1, 0, 0)
+                nodes.append((token, position + 1, ancestors | 1 << column, hash((key, token))))
             columns.append(after := column)
         return columns
+
+    def key(self, row: int, column: int) -> int:
+        return self._nodes[row][column][3]
 
     def best_row(self, tokens: Sequence[int]) -> int:
         """The row that has most of `tokens` already."""
@@ -68,98 +70,111 @@ class Trees:
         return max(range(len(self._nodes)), key=known)
 
     def take(self, device: torch.device) -> Packed:
-        """What was added since the last time. Rows are padded with tokens that see only themselves."""
+        """What was added since the last time. A row is padded with copies of its first token."""
         start, self.width = self.width, max(map(len, self._nodes))
         for nodes in self._nodes:
-            nodes += [(0, 0, 1 << column) for column in range(len(nodes), self.width)]
-        new, size = [nodes[start:] for nodes in self._nodes], self.width // 8 + 1
-        table = torch.tensor([[node[:2] for node in nodes] for nodes in new], device=device).view(len(new), -1, 2)
-        bits = np.frombuffer(b"".join(node[2].to_bytes(size, "little") for nodes in new for node in nodes), np.uint8)
-        visible = np.unpackbits(bits.reshape(len(new), self.width - start, size), -1, self.width, "little")
-        return Packed(table[..., 0], table[..., 1], torch.from_numpy(visible).to(device).bool(), [])
+            nodes += [(nodes[0][0], 0, 1 << column, nodes[0][3]) for column in range(len(nodes), self.width)]
+        new, shape = (
+            [node for nodes in self._nodes for node in nodes[start:]],
+            (len(self._nodes), self.width - start, -1),
+        )
+        table = torch.tensor([node[:2] for node in new], device=device).view(shape)
+        bits = np.frombuffer(b"".join(node[2].to_bytes(self.width // 8 + 1, "little") for node in new), np.uint8)
+        visible = torch.from_numpy(np.unpackbits(bits.reshape(shape), -1, self.width, "little"))
+        return Packed(table[..., 0], table[..., 1], visible.to(device).bool(), [node[3] for node in new])
 
 
-def spread(sizes: Sequence[int], room: int) -> list[int]:
-    """A row for each thing of these sizes, so that the rows are even and hold about `room`."""
-    filled, rows = [0] * min(math.ceil(sum(sizes) / room), len(sizes)), [0] * len(sizes)
-    for thing in sorted(range(len(sizes)), key=lambda thing: -sizes[thing]):
-        rows[thing] = filled.index(min(filled))
-        filled[rows[thing]] += sizes[thing]
-    return rows
+def planted(groups: Sequence[Sequence[list[int]]], growth: int = 0) -> tuple[Trees, list[tuple[int, list[int]]]]:
+    """Trees that hold each group in one row, and each sequence's row and columns. Each will gain `growth` tokens."""
 
-
-def pack(sequences: Sequence[list[int]], group: int, device: torch.device, room: int = _PACKED_ROW) -> Packed:
-    """Each `group` sequences in a row stay together. Sequences in one row share their common prefixes."""
-    groups, sizes = [sequences[start : start + group] for start in range(0, len(sequences), group)], []
-    for members in groups:
+    def size(group: Sequence[list[int]]) -> int:
         alone = Trees(1)
-        sizes.append(1 + max(max(alone.add(0, tokens)) for tokens in members))
-    rows = spread(sizes, room)
+        return 1 + max(alone.add(0, tokens)[-1] for tokens in group) + len(group) * growth
+
+    def spread(count: int) -> tuple[float, list[int]]:
+        filled, rows = [0] * count, [0] * len(sizes)
+        for group in sorted(range(len(sizes)), key=lambda group: -sizes[group]):
+            rows[group] = filled.index(min(filled))
+            filled[rows[group]] += sizes[group]
+        return count * max(filled) * (_DOUBLING_ROW + max(filled)), rows
+
+    sizes = [*map(size, groups)]
+    usual = min(math.ceil(sum(sizes) / _ROW), len(sizes))
+    rows = min(map(spread, range(max(usual - 2, 1), usual + 3)))[1]  # the cheapest, with its padding and attention
     trees = Trees(max(rows) + 1)
-    added = [(row, trees.add(row, tokens)) for row, members in zip(rows, groups, strict=True) for tokens in members]
-    packed = trees.take(device)
-    return packed._replace(places=[[row * trees.width + column for column in columns] for row, columns in added])
+    return trees, [(row, trees.add(row, tokens)) for row, group in zip(rows, groups, strict=True) for tokens in group]
 
 
-_ROW = 640
-"""Tokens in a packed row. Each attends to its whole row, so attention costs more in longer ones."""
+def alike_groups(sequences: Sequence[list[int]]) -> Iterator[list[int]]:
+    """The numbers of sequences that begin alike, in groups that each fill about one packed row."""
+    group, trees = list[int](), Trees(1)
+    for number in sorted(range(len(sequences)), key=sequences.__getitem__):
+        group.append(number)
+        if trees.add(0, sequences[number])[-1] >= _ROW:
+            yield group
+            group, trees = [], Trees(1)
+    if group:
+        yield group
+
+
+def _split(sequences: Sequence[list[int]], size: int) -> list[Sequence[list[int]]]:
+    return [sequences[start : start + size] for start in range(0, len(sequences), size)]
 
 
 class PackedReading:
     """A prefix is read once, whether samples share a prompt, prompts a system message, or a turn the earlier ones."""
 
-    def __init__(self, model: Any, growth: int = 0) -> None:
+    def __init__(self, model: Any, growth: int = 0, watcher: Watcher = nullcontext) -> None:
         """`growth` is how many tokens each sequence is expected to gain in all, for choosing the number of rows."""
-        self._model, self._growth, self._cache = model, growth, library().DynamicCache()
-        self._trees: Trees | None = None
-        self._features: list[Tensor] = []
-        self._tips: list[tuple[int, int]] = []
+        self._model, self._growth, self._watcher, self._cache = model, growth, watcher, library().DynamicCache()
+        self._trees, self._features, self._tips = Trees(0), list[Tensor](), list[tuple[int, int]]()
+        self.keys: list[int] = []
+        """Those of the tokens whose features were last given."""
 
-    def start(self, prompts: Sequence[list[int]]) -> Tensor:
-        """The features [prompts, width] of the next token of each. What earlier calls have read is reused."""
-        if self._trees is None:
-            most = max(_ROW // max(self._growth, 1), 1)
-            runs = [list(same) for _, same in groupby(prompts)]
-            groups = [run[start : start + most] for run in runs for start in range(0, len(run), most)]
-            chosen = spread([len(group[0]) + len(group) * self._growth for group in groups], _ROW)
-            rows = [row for row, group in zip(chosen, groups, strict=True) for _ in group]
-            self._trees = Trees(max(rows) + 1)
-        else:
+    def start(self, prompts: Sequence[list[int]], group: int = 0) -> Tensor:
+        """The features [prompts, width] of the next token of each. What earlier calls have read is reused.
+
+        Each `group` prompts in a row are kept together, or by default those that are the same.
+        """
+        if self._features:
             rows = [*map(self._trees.best_row, prompts)]
-        return self._read([(row, self._trees.add(row, ids)[-1]) for row, ids in zip(rows, prompts, strict=True)])
+            return self._read([(row, self._trees.add(row, ids)[-1]) for row, ids in zip(rows, prompts, strict=True)])
+        most = max(_ROW // max(self._growth, 1), 1)
+        runs = _split(prompts, group) if group else [list(same) for _, same in groupby(prompts)]
+        self._trees, places = planted([part for run in runs for part in _split(run, most)], self._growth)
+        return self._read([(row, columns[-1]) for row, columns in places])
 
-    def extend(self, kept: list[int], tokens: list[int]) -> Tensor:
-        """Give some of the last call's sequences one more token each, and drop the others."""
-        assert self._trees is not None
-        tips = zip((self._tips[place] for place in kept), tokens, strict=True)
+    def select(self, kept: Tensor) -> None:
+        """Go on with these of the last call's sequences. One may be named twice."""
+        self._tips = [self._tips[place] for place in kept.tolist()]
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        """Give each sequence one more token."""
+        tips = zip(self._tips, tokens.tolist(), strict=True)
         return self._read([(row, self._trees.add(row, [token], column)[0]) for (row, column), token in tips])
 
     def _read(self, tips: list[tuple[int, int]]) -> Tensor:
-        assert self._trees is not None
         if max(column for _, column in tips) >= self._trees.width:
-            self._features += self._run(self._trees.take(self._model.device), self._cache).unbind(1)
-        self._tips = tips
+            with _shared_keys(self._model.config):
+                self._features += self._run(self._trees, self._cache).unbind(1)
+        self._tips, self.keys = tips, [self._trees.key(*tip) for tip in tips]
         return torch.stack([self._features[column][row] for row, column in tips])
 
-    def follow(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> Tensor:
+    def follow(self, sequences: Sequence[list[int]], counts: Sequence[int], group: int = 0) -> Tensor:
         """In one pass and with no cache: the features after each of the last `counts` tokens of each sequence."""
-        group = max(len(sequences) * _ROW // sum(counts), 1)
-        packed = pack(sequences, group, self._model.device, _ROW)
-        wanted = [place for places, count in zip(packed.places, counts, strict=True) for place in places[-count:]]
-        return self._run(packed, None).flatten(0, 1).index_select(0, packed.ids.new_tensor(wanted))
+        trees, places = planted(_split(sequences, group or max(len(sequences) * _ROW // sum(counts), 1)))
+        wanted = [(row, column) for (row, own), count in zip(places, counts, strict=True) for column in own[-count:]]
+        features, self.keys = self._run(trees, None).flatten(0, 1), [trees.key(*place) for place in wanted]
+        flat = [row * trees.width + column for row, column in wanted]
+        return features.index_select(0, torch.tensor(flat, device=features.device))
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self._model.get_output_embeddings()(features)
-
-    def states(self, features: Tensor) -> Tensor:
-        return features
-
-    def _run(self, packed: Packed, cache: Any) -> Tensor:
-        with _shared_keys(self._model.config):
+    def _run(self, trees: Trees, cache: Any) -> Tensor:
+        packed = trees.take(self._model.device)
+        with self._watcher(packed.keys):
             return self._model.base_model(
                 input_ids=packed.ids,
                 position_ids=packed.positions,
-                attention_mask=packed.attention_mask.to(self._model.dtype),
+                attention_mask=torch.where(packed.visible, 0.0, -1e9)[:, None].to(self._model.dtype),
                 use_cache=cache is not None,
                 **{cache_argument(self._model): cache},
             )[0]
@@ -189,73 +204,98 @@ def _attend(_: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **g
 
 
 class PaddedReading:
-    """For windowed attention, ALiBi, capped logits and the like. Its features are the states, and then the logits."""
+    """For windowed attention, ALiBi, capped logits and the like. Its features are the states, and then the logits.
 
-    def __init__(self, model: Any, growth: int = 0) -> None:
-        self._model, self._width = model, model.get_output_embeddings().weight.shape[1]
+    It never needs to know a token that it is given, so it also serves for writing on a GPU.
+    """
 
-    def start(self, prompts: Sequence[list[int]]) -> Tensor:
-        self._cache, self._mask = None, pad([[1] * len(ids) for ids in prompts], self._model.device).flip(1)
-        return self._read(pad([ids[::-1] for ids in prompts], self._model.device).flip(1))
+    def __init__(self, model: Any) -> None:
+        self._model, self.keys = model, list[int]()
 
-    def extend(self, kept: list[int], tokens: list[int]) -> Tensor:
-        if len(kept) < len(self._mask):
-            self._cache.reorder_cache(self._mask.new_tensor(kept))  # type: ignore[attr-defined]
-        self._mask = nn.functional.pad(self._mask[kept], (0, 1), value=1)
-        return self._read(self._mask.new_tensor(tokens)[:, None])
+    def start(self, prompts: Sequence[list[int]], group: int = 0) -> Tensor:
+        distinct = {ids: place for place, ids in enumerate(dict.fromkeys(map(tuple, prompts)))}
+        self._cache: Any = None
+        self._mask = pad([[1] * len(ids) for ids in distinct], self._model.device).flip(1)
+        features = self._read(pad([ids[::-1] for ids in distinct], self._model.device).flip(1))
+        for layer in getattr(self._cache, "layers", ()):
+            layer.is_compileable = True  # or transformers reads the mask back at each token, to see if it can drop it
+        self.select(rows := self._mask.new_tensor([distinct[tuple(ids)] for ids in prompts]))
+        return features[rows]
+
+    def select(self, kept: Tensor) -> None:
+        self._cache.reorder_cache(kept)
+        self._mask = self._mask[kept]
+
+    def extend(self, tokens: Tensor) -> Tensor:
+        self._mask = nn.functional.pad(self._mask, (0, 1), value=1)
+        return self._read(tokens[:, None])
 
     def _read(self, ids: Tensor) -> Tensor:
         name, positions = cache_argument(self._model), (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        given = {"attention_mask": self._mask, "position_ids": positions, name: self._cache, "logits_to_keep": 1}
-        output = self._model(input_ids=ids, use_cache=True, output_hidden_states=True, **given)
+        given = {"attention_mask": self._mask, "position_ids": positions, name: self._cache}
+        features, output = self._run(lambda states: states[:, -1], input_ids=ids, use_cache=True, **given)
         self._cache = getattr(output, name)
-        return torch.cat([output.hidden_states[-1][:, -1], output.logits[:, -1]], -1)
+        return features
 
-    def follow(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> Tensor:
+    def follow(self, sequences: Sequence[list[int]], counts: Sequence[int], group: int = 0) -> Tensor:
         ids = pad(sequences, self._model.device)  # no token attends to the padding after it
-        output = self._model(input_ids=ids, use_cache=False, output_hidden_states=True)
-        ends = zip(map(len, sequences), counts, strict=True)
-        wanted = [
-            row * ids.shape[1] + place for row, (end, count) in enumerate(ends) for place in range(end - count, end)
-        ]
-        return torch.cat([part.flatten(0, 1)[wanted] for part in (output.hidden_states[-1], output.logits)], -1)
+        ends = enumerate(zip(map(len, sequences), counts, strict=True))
+        wanted = [row * ids.shape[1] + place for row, (end, count) in ends for place in range(end - count, end)]
+        return self._run(lambda states: states.flatten(0, 1)[wanted], input_ids=ids, use_cache=False)[0]
 
-    def logits(self, features: Tensor) -> Tensor:
-        return features[:, self._width :].clone()
+    def _run(self, pick: Callable[[Tensor], Tensor], **given: Any) -> tuple[Tensor, Any]:
+        """Only the picked states reach the output layer. The logits of a long prompt would take gigabytes."""
+        picked = []
 
-    def states(self, features: Tensor) -> Tensor:
-        return features[:, : self._width]
+        def narrow(_: nn.Module, states: tuple[Tensor, ...]) -> Tensor:
+            picked.append(pick(states[0]))
+            return picked[0][None]
+
+        with self._model.get_output_embeddings().register_forward_pre_hook(narrow):
+            output = self._model(**given)
+        return torch.cat([picked[0], output.logits[0]], -1), output
 
 
 Reading = PackedReading | PaddedReading
 
 
-def alike_groups(sequences: Sequence[list[int]]) -> Iterator[list[int]]:
-    """The numbers of sequences that begin alike, in groups that each fill about one packed row."""
-    group, trees = list[int](), Trees(1)
-    for number in sorted(range(len(sequences)), key=sequences.__getitem__):
-        group.append(number)
-        if trees.add(0, sequences[number])[-1] >= _ROW:
-            yield group
-            group, trees = [], Trees(1)
-    if group:
-        yield group
+class Reader:
+    """Knows the ways in which a model can be read. No configuration tells that, so each is tried."""
 
+    def __init__(self, model: Any) -> None:
+        self.model, self.width = model, model.get_output_embeddings().weight.shape[1]
+        self._packable = packable_length(model.config) if self._is_faithful(PackedReading(model)) else 0
+        if not ((self._packable and model.device.type == "cpu") or self._is_faithful(PaddedReading(model))):
+            raise DialogymError(
+                f"The model {model.name_or_path} ({model.config.model_type}) gives other results in a batch with a "
+                "key/value cache than alone. Choose a transformer, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
 
-@torch.no_grad()
-def is_faithful(model: Any, kind: type[Reading]) -> bool:
-    """Whether a way of reading gives the model's own logits. No configuration tells that, so it is tried."""
-    sequences, reading = [[5, 6, 7, 8, 10], [5, 6, 9, 11]], kind(model, 1)
-    alone = [torch.tensor([ids], device=model.device) for ids in sequences]
-    wanted = torch.cat([model(input_ids=ids).logits[:, -1] for ids in alone]).float()
-    try:
-        if kind is PackedReading:  # a cap on the logits changes small ones too little for the test below
-            own = model(input_ids=alone[0]).logits
-            if not torch.equal(own, reading.logits(model.base_model(input_ids=alone[0])[0]).to(own.dtype)):
-                return False
-        reading.start([ids[:-1] for ids in sequences])
-        found = [reading.logits(f) for f in (reading.extend([0, 1], [10, 11]), reading.follow(sequences, [1, 1]))]
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
-        return False
-    tolerance = float(wanted.abs().max()) * (2e-4 if model.dtype == torch.float32 else 0.05)
-    return all(torch.allclose(logits.float(), wanted, rtol=0, atol=tolerance) for logits in found)
+    def reading(self, longest: int, growth: int = 0, watcher: Watcher = nullcontext) -> Reading:
+        """For sequences that reach `longest`. A growing tree must know each token, and so would wait for a GPU."""
+        if longest > self._packable or (growth and self.model.device.type != "cpu"):
+            return PaddedReading(self.model)
+        return PackedReading(self.model, growth, watcher)
+
+    def logits(self, features: Tensor) -> Tensor:
+        is_padded = features.shape[1] > self.width
+        return features[:, self.width :].clone() if is_padded else self.model.get_output_embeddings()(features)
+
+    @torch.no_grad()
+    def _is_faithful(self, reading: Reading) -> bool:
+        model, sequences = self.model, [[5, 6, 7, 8, 10], [5, 6, 9, 11]]
+        alone = [torch.tensor([ids], device=model.device) for ids in sequences]
+        own = [model(input_ids=ids).logits[0] for ids in alone]
+        wanted = torch.stack([logits[-1] for logits in own]).float()
+        try:
+            if isinstance(reading, PackedReading):  # a cap on the logits changes small ones too little to show below
+                uncapped = model.get_output_embeddings()(model.base_model(input_ids=alone[0])[0])[0]
+                if not torch.equal(own[0], uncapped.to(own[0].dtype)):
+                    return False
+            reading.start([ids[:-1] for ids in sequences])
+            features = reading.extend(alone[0].new_tensor([10, 11])), reading.follow(sequences, [1, 1])
+            found = [self.logits(part).float() for part in features]
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return False
+        tolerance = float(wanted.abs().max()) * (2e-4 if model.dtype == torch.float32 else 0.05)
+        return all(torch.allclose(logits, wanted, rtol=0, atol=tolerance) for logits in found)

@@ -16,6 +16,8 @@ class Trainable(nn.Module):
     """Of sampling and scoring alike. At 0, it takes its likeliest action."""
     width: int
     """Of the features that `rescore` gives."""
+    checkpointing = False
+    """Whether `rescore` should save memory by working activations out again in the backward pass."""
 
     def sample(self, dialogues: Sequence[Dialogue], seeds: Sequence[int]) -> list[Turn]:
         """The next turn of each dialogue, which takes all its chance from its own seed."""
@@ -28,6 +30,10 @@ class Trainable(nn.Module):
         """
         raise NotImplementedError
 
+    def is_reference(self) -> bool:
+        """Whether it is known to be as it was before any training."""
+        return False
+
     def fits(self, dialogue: Dialogue) -> bool:
         """Whether its context has room for the dialogue and a reply."""
         return True
@@ -35,4 +41,9 @@ class Trainable(nn.Module):
     @contextmanager
     def playing(self, turns: int) -> Iterator[None]:
         """Surrounds one batch of episodes. Its weights do not change meanwhile, so it may keep what it has read."""
+        yield
+
+    @contextmanager
+    def remembering(self) -> Iterator[None]:
+        """Surrounds the playing of episodes and their first rescoring, which may reuse what sampling worked out."""
         yield
