@@ -18,6 +18,7 @@ from dialogym.critics.base import UNREAD, Critic, Dialogues, paired
 from dialogym.critics.choices import Reply
 from dialogym.critics.training import Negatives, dialogues_of
 from dialogym.metrics.wording import ngrams, repeated_share
+from dialogym.models.devices import pick_dtype
 from dialogym.models.hub import fetch, fetch_tokenizer
 from dialogym.models.network import in_chunks, once_each
 from dialogym.models.quantized import Int8Linear, has_int8
@@ -27,7 +28,7 @@ STRONG_WEIGHTS = Path(__file__).parent / "strong-weights"
 PENALTIES = {"echo": 4.0, "loops": 3.0, "unreadable": UNREAD}
 """In standard deviations of the probe, for a reply that is wholly so."""
 TURNS = 3
-_CHUNK = 8
+_CHUNKS = {"cpu": 8, "cuda": 128}  # texts that are read together
 _CONTEXT_WORDS, _FEWEST_WORDS, _MOST_TOKENS = 40, 8, 160
 _BEFORE, _QUESTION = '{} Would B reply "', '"? Yes or no?'
 _DEPTHS = (20 / 24, 22 / 24, 1)
@@ -47,10 +48,15 @@ _PROBES = {"random": 0.6, "statement": 0.25, "broken": 0.25, "rated": 1.0}
 class PackedEncoder:
     """Made from a `T5EncoderModel`, which need not be kept. A text's states do not depend on the texts beside it."""
 
-    def __init__(self, model: Any, int8: bool) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        """`dtype` is that of the products, and may be int8. The states between them stay in fp32."""
+
         def joined(*layers: Any) -> Callable[[Tensor], Tensor]:
             weight = torch.cat([layer.weight.detach() for layer in layers])
-            return Int8Linear(weight) if int8 else partial(linear, weight=weight)
+            if dtype == torch.int8:
+                return Int8Linear(weight)
+            weight = weight.to(dtype)
+            return lambda rows: linear(rows.to(dtype), weight).float()
 
         def norm(layer: Any) -> Callable[[Tensor], Tensor]:
             weight = layer.weight.detach()
@@ -68,21 +74,22 @@ class PackedEncoder:
     @torch.no_grad()
     def states(self, texts: Sequence[list[int]]) -> Iterator[Tensor]:
         """[all texts' tokens, width]: the normalised states that enter each layer, and then the encoder's output."""
-        lengths = [*map(len, texts)]
-        bias = self._bias(max(lengths), max(lengths)).contiguous()
+        # Only attention sees the texts padded to one length. `padded` and `real` are the ways there and back.
+        is_real = torch.arange(longest := max(map(len, texts))) < torch.tensor([*map(len, texts)])[:, None]
+        padded = (is_real.flatten().cumsum(0) - 1).to(self.device)
+        real = is_real.flatten().nonzero()[:, 0].to(self.device)
+        bias = torch.where(is_real[:, None, None].to(self.device), self._bias(longest, longest), -torch.inf)
+        bias = bias.contiguous()  # or attention takes its slow path
         x = self._embed(torch.tensor([token for text in texts for token in text], device=self.device))
         for (norm, project, merge), (second_norm, up, down) in zip(self._attending, self._feeding, strict=True):
             yield (states := norm(x))
-            x += merge(torch.cat([self._attend(own, bias) for own in project(states).split(lengths)]))
+            heads = project(states).index_select(0, padded).view(len(texts), longest, 3, self._heads, -1)
+            query, key, value = heads.permute(2, 0, 3, 1, 4)
+            heard = scaled_dot_product_attention(query, key, value, bias, scale=1.0)
+            x += merge(heard.transpose(1, 2).reshape(len(padded), -1).index_select(0, real))
             gate, value = up(second_norm(x)).chunk(2, 1)
             x += down(gelu(gate).mul_(value))
         yield self._last_norm(x)
-
-    def _attend(self, projected: Tensor, bias: Tensor) -> Tensor:
-        length = len(projected)
-        query, key, value = projected.view(1, length, 3, self._heads, -1).permute(2, 0, 3, 1, 4)
-        heard = scaled_dot_product_attention(query, key, value, bias[..., :length, :length], scale=1.0)
-        return heard.transpose(1, 2).reshape(length, -1)
 
 
 def one_style(text: str) -> str:
@@ -109,9 +116,9 @@ def script(turns: Sequence[str]) -> str:
 class T5Reader:
     VIEWS = len(_DEPTHS)
 
-    def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.device, self._tokenizer = model.device, tokenizer
-        self._encoder = PackedEncoder(model, has_int8(self.device))
+    def __init__(self, model: Any, tokenizer: Any, dtype: torch.dtype = torch.float32) -> None:
+        self.device, self._tokenizer, self.chunk = model.device, tokenizer, _CHUNKS[model.device.type]
+        self._encoder = PackedEncoder(model, dtype)
         self._question = [*self._encode(_QUESTION), tokenizer.eos_token_id]
 
     def views(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:
@@ -121,8 +128,11 @@ class T5Reader:
         prompts = [start + own + self._question for start, own in zip(before, said, strict=True)]
         layers = [*self._encoder.states(prompts)]
         states = torch.cat([layers[round(depth * (len(layers) - 1))] for depth in _DEPTHS], 1)
-        parts = zip(states.split([*map(len, prompts)]), before, strict=True)
-        return torch.stack([own[len(start) : -len(self._question)].mean(0) for own, start in parts])
+        shares, end = torch.zeros(len(pairs), len(states)), 0
+        for row, own, prompt in zip(shares, said, prompts, strict=True):
+            end += len(prompt)
+            row[end - len(self._question) - len(own) : end - len(self._question)] = 1 / max(len(own), 1)
+        return shares.to(self.device) @ states
 
     def unreadable(self, reply: str) -> float:
         """The share of a reply that the model does not see: what is past its limit, or in a script that it lacks."""
@@ -152,13 +162,14 @@ class StrongCritic(Critic):
 
     @property
     def reader(self) -> T5Reader:
-        return _open(self.sizes["model"], self.device)
+        """In 8 bits on a CPU that has instructions for them, and elsewhere in the precision of frozen models."""
+        return _open(self.sizes["model"], self.device, torch.int8 if has_int8(self.device) else pick_dtype(self.device))
 
     def of_candidates(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
         return once_each(self._of_pairs, _styled(paired(dialogues, candidates)))
 
     def _of_pairs(self, pairs: list[tuple[Sequence[str], str]]) -> Tensor:
-        probed = self.probe(in_chunks(self.reader.views, pairs, _CHUNK))[:, 0]
+        probed = self.probe(in_chunks(self.reader.views, pairs, self.reader.chunk))[:, 0]
         faults = probed.new_tensor([(*_copies(turns, reply), self.reader.unreadable(reply)) for turns, reply in pairs])
         return probed - faults @ probed.new_tensor([*PENALTIES.values()])
 
@@ -169,11 +180,11 @@ def _styled(pairs: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[s
 
 
 @lru_cache(maxsize=1)
-def _open(name: str, device: torch.device) -> T5Reader:
+def _open(name: str, device: torch.device, dtype: torch.dtype) -> T5Reader:
     """Outside the critic, so that the model is not trained, saved or copied with it, and a judge shares it."""
     with torch.random.fork_rng([]):
         model, tokenizer = fetch(name, "t5", "ForTextEncoding")
-    return T5Reader(model.to(device), tokenizer)
+    return T5Reader(model.to(device), tokenizer, dtype)
 
 
 def _copies(turns: Sequence[str], reply: str) -> tuple[float, float]:
@@ -217,9 +228,10 @@ def fit_strong_critic(
 
     On the rated replies, its mean is 0 and its standard deviation 1.
     """
-    made = in_chunks(critic.reader.views, _styled(paired(dialogues, rows)), _CHUNK, "Read the corpus", progress)
+    reader = critic.reader
+    made = in_chunks(reader.views, _styled(paired(dialogues, rows)), reader.chunk, "Read the corpus", progress)
     pairs = _styled((reply.turns, reply.text) for reply in rated)
-    views = in_chunks(critic.reader.views, pairs, _CHUNK, "Read the rated replies", progress)
+    views = in_chunks(reader.views, pairs, reader.chunk, "Read the rated replies", progress)
     human, *wrong = made.view(len(rows), -1, made.shape[1]).unbind(1)
     is_human = (torch.arange(2 * len(rows), device=views.device) < len(rows)).float()
     probes = [ridge(torch.cat([human, kind]), is_human) for kind in wrong]

@@ -43,12 +43,21 @@ def flan(tiny, tmp_path_factory):
     return str(folder)
 
 
-@pytest.mark.parametrize(("int8", "error"), [(False, 0.002), (True, 0.05)])
-def test_packed_states_are_the_models_own(flan, int8, error):
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.002), (torch.bfloat16, 0.02), (torch.int8, 0.05)])
+def test_packed_states_are_the_models_own(flan, dtype, error):
     model, texts = fetch(flan, "t5", "ForTextEncoding")[0], [[5, 6, 7], [*range(10, 50)], [9]]
-    *_, packed = PackedEncoder(model, int8).states(texts)
+    *_, packed = PackedEncoder(model, dtype).states(texts)
     alone = torch.cat([model(torch.tensor([text])).last_hidden_state[0] for text in texts])
     assert (packed - alone).norm() < error * alone.norm()
+
+
+def test_more_texts_take_no_more_calls_of_the_device(flan):
+    encoder, calls = PackedEncoder(fetch(flan, "t5", "ForTextEncoding")[0].to("meta"), torch.bfloat16), []
+    for count in (2, 30):
+        with torch.profiler.profile() as profile:
+            *_, last = encoder.states([[5] * (1 + n) for n in range(count)])
+        calls.append(sum(event.cpu_parent is None for event in profile.events()))
+    assert (len(last), calls[0]) == (sum(range(31)), calls[1])
 
 
 def test_a_large_row_does_not_blur_a_small_one_in_8_bits():
