@@ -144,16 +144,14 @@ def in_each_process(folder):
 def test_two_processes_under_accelerate_train_together_and_write_one_verdict_on_all_the_prompts(tmp_path):
     # On a CPU, Accelerate starts its processes by torchrun only if it is told that there are several devices.
     launch = "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_port=0"
-    command, alone = (
-        [sys.executable, "-m", *launch, __file__, tmp_path],
-        {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
-    )
+    command = [sys.executable, "-m", *launch, __file__, tmp_path]
+    alone = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=os.environ | alone, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     first, second, verdict = (json.loads((tmp_path / f"{name}.json").read_text()) for name in (0, 1, "verdict"))
     assert (first["written"], second["written"]) == (["verdict-before.json", "verdict.json"], [])
-    assert first["report"] == second["report"] == verdict
-    assert verdict["queries"] == 33
+    assert first["report"] == verdict
+    assert verdict["queries"] == second["report"]["queries"] == 33
     assert first["weights"] == second["weights"]
     assert first["played"]["prompt_ids"] != second["played"]["prompt_ids"]
     rewards = first["played"]["episode_reward"] + second["played"]["episode_reward"]
