@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from dialogym.corpus.text import Vocabulary
+from dialogym.corpus.text import PAD, Vocabulary
 from dialogym.models.network import Network
 from dialogym.models.tokens import MOST_TOKENS
 
@@ -87,6 +87,14 @@ def with_other_rows(own: Tensor, every: Tensor) -> Tensor:
     """Append to a row's `own` scores [B, K] those of every row's response [B, B], less its own."""
     diagonal = torch.eye(len(every), dtype=torch.bool, device=every.device)
     return torch.cat([own, every.masked_fill(diagonal, -torch.inf)], 1)
+
+
+def occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
+    """Whether each code of [B, K, L], or of [1, K, L] for all rows alike, is in the row of `turn`: [B, K, L]."""
+    if len(candidates) == len(turn):
+        return (candidates[..., None] == turn[:, None, None]).any(-1) & (candidates != PAD)
+    in_turn = torch.zeros(len(turn), codes, dtype=torch.bool, device=turn.device).scatter_(1, turn, turn != PAD)
+    return in_turn[:, candidates[0]]
 
 
 def paired(dialogues: Dialogues, candidates: Dialogues) -> list[tuple[Sequence[str], str]]:

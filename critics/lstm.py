@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.text import END, PAD, Vocabulary
-from dialogym.critics.base import Dialogues, WordCritic, unread_share, with_other_rows
+from dialogym.critics.base import Dialogues, WordCritic, occurs, unread_share, with_other_rows
 from dialogym.models.network import BiEncoder, by_length, soft_unit
 from dialogym.models.tokens import MOST_TOKENS, encode, first_occurrences, lengths, pad
 from dialogym.models.word_vectors import WordVectors
@@ -108,10 +108,7 @@ class _Lexical(nn.Module):
         topics = self._topic(flat).view(*candidates.shape[:2], -1)
         topic = torch.einsum("bd,bkd->bk", self._topic(queries) @ self.topic, topics)
 
-        in_query = torch.zeros(len(queries), len(self.vectors), dtype=torch.bool, device=queries.device)
-        in_query.scatter_(1, queries, queries != PAD)
-        shared = in_query.gather(1, candidates.flatten(1).expand(len(queries), -1))
-        shared = shared.view(len(queries), *candidates.shape[1:]).float()
+        shared = occurs(candidates, queries, len(self.vectors)).float()
         count = shared.sum(-1)
         weight = torch.einsum("bkl,bkl->bk", shared, self.shared_weights[candidates] * (candidates > END))
         shares = [count / lengths(candidates).clamp(min=1), count / lengths(queries).clamp(min=1)[:, None]]

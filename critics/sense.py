@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.text import END, PAD, UNK, Vocabulary, tokenize
-from dialogym.critics.base import Critic, Dialogues, WordCritic, log_share, unread_share, with_other_rows
+from dialogym.critics.base import Critic, Dialogues, WordCritic, log_share, occurs, unread_share, with_other_rows
 from dialogym.critics.training import CriticTraining, dialogues_of, new_lstm_critic
 from dialogym.models.hub import fetch
 from dialogym.models.network import BiEncoder, by_length, in_chunks, soft_unit
@@ -240,11 +240,11 @@ class SenseCritic(WordCritic):
         """The terms of `RULES`: [B, K, 2]."""
         turns, candidates = contest.turns, contest.candidates
         cosine = (self.lexicon.embed(turns[0].words)[:, None] * self.lexicon.embed(candidates.words)).sum(-1)
-        copied = [_occurs(candidates.bigrams, turn.bigrams, _BIGRAM_CODES + 1).sum(-1) for turn in turns]
+        copied = [occurs(candidates.bigrams, turn.bigrams, _BIGRAM_CODES + 1).sum(-1) for turn in turns]
         # The few bigrams of a very short response are often in a turn by chance.
         echo = (torch.stack(copied).amax(0) / lengths(candidates.ids).clamp(min=5)).square()
         # One word of the query has no bigram to copy, and the highest cosine.
-        is_new = self.is_word[candidates.words] & ~_occurs(candidates.words, turns[0].words, len(self.vocabulary))
+        is_new = self.is_word[candidates.words] & ~occurs(candidates.words, turns[0].words, len(self.vocabulary))
         return torch.stack([cosine, echo.maximum(_NOTHING_NEW * ~is_new.any(-1))], -1)
 
     def learned(self, contest: Contest) -> Tensor:
@@ -258,7 +258,7 @@ class SenseCritic(WordCritic):
         rarity, size = self.lexicon.rarity[candidates.words], lengths(candidates.words).clamp(min=1)
         signs = []
         for turn in turns:
-            shared = _occurs(candidates.words, turn.words, len(self.vocabulary)).float()
+            shared = occurs(candidates.words, turn.words, len(self.vocabulary)).float()
             count = shared.sum(-1)
             own, other = count / size, count / lengths(turn.words).clamp(min=1)[:, None]
             signs += [(shared * rarity).sum(-1).tanh(), own, other, 4 * (own * other).square()]
@@ -299,14 +299,6 @@ def _distinct(ids: Tensor) -> Tensor:
 
 def _repeated_bigrams(texts: Reading) -> Tensor:
     return (lengths(texts.ids) - 1).clamp(min=0) - lengths(texts.bigrams)
-
-
-def _occurs(candidates: Tensor, turn: Tensor, codes: int) -> Tensor:
-    """Whether each code of [B, K, L], or of [1, K, L] for all rows alike, is in the row of `turn`: [B, K, L]."""
-    if len(candidates) == len(turn):
-        return (candidates[..., None] == turn[:, None, None]).any(-1) & (candidates != PAD)
-    in_turn = torch.zeros(len(turn), codes, dtype=torch.bool, device=turn.device).scatter_(1, turn, turn != PAD)
-    return in_turn[:, candidates[0]]
 
 
 class SenseTraining(CriticTraining):

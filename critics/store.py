@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from dialogym.critics.base import Critic
+from dialogym.critics.choices import TasteCritic
 from dialogym.critics.encoders import CrossCritic, FrozenCritic, TowersCritic
 from dialogym.critics.lstm import LstmCritic
-from dialogym.critics.pairwise import TasteCritic
 from dialogym.critics.sense import SenseCritic
 from dialogym.critics.strong import StrongCritic
 from dialogym.errors import DialogymError

@@ -15,19 +15,15 @@ from dialogym.systems.settings import BUILT_IN, CompareGroup, CompareSettings
 
 @command
 def main(argv: Sequence[str] | None) -> None:
-    parser = Parser(
-        "compare",
-        __doc__,
-        "study systems seeds judge also_judge equal_pairs knowledge size seed device data",
-        CompareSettings.resolve().model_dump(),
-    )
+    common = "study systems seeds judge also_judge equal_pairs knowledge size seed device data"
+    parser = Parser("compare", __doc__, common, CompareSettings.defaults())
     parser.add_run_options(CompareGroup, *RUN_GROUPS)
     listed = (f"  {name:<13} {text}" for name, (_, text) in BUILT_IN.items())
     parser.epilog = "\n".join(["systems:", *listed])
     options = parser.options(argv)
 
     from dialogym.jobs.compare import compare
-    from dialogym.systems.tables import print_tables
+    from dialogym.systems.report import print_tables
 
     results = compare(**options)
     print_tables(results)

@@ -16,7 +16,6 @@ from dialogym.experiments._command import Parser, command
 from dialogym.reports.terminal import console, plain
 from dialogym.systems.ratings import SCALE, Ratings
 from dialogym.systems.records import ComparisonFolder
-from dialogym.systems.tables import print_tables
 
 
 @command
@@ -31,10 +30,10 @@ def main(argv: Sequence[str] | None) -> None:
     )
     options = parser.options(argv)
     folder = ComparisonFolder.open(options["folder"])
-    if not folder.run.has("results.json"):
+    if not folder.has("results.json"):
         raise DialogymError(f"The comparison is unfinished. First: dialogym compare --resume --out {folder.path}")
 
-    from dialogym.systems.page import write_report
+    from dialogym.systems.report import print_tables, write_report
 
     ratings, screen = Ratings(folder), console()
     if "merge" in options:

@@ -9,6 +9,7 @@ import pytest
 from dialogym import DialogymError, Episodes
 from dialogym.agents.settings import LearnSettings
 from dialogym.files import write_manifest
+from dialogym.jobs.compare import vet_stored
 from dialogym.jobs.launch import launch
 from dialogym.jobs.learn import FORMAT_VERSION
 from dialogym.progress import Progress
@@ -16,7 +17,6 @@ from dialogym.reports.finished import FinishedRun
 from dialogym.rewards.mix import Mix, parse_terms
 from dialogym.runs.folder import RunFolder, write_config
 from dialogym.settings import Settings, with_config
-from dialogym.systems.plan import vet_stored
 from dialogym.systems.records import ComparisonFolder
 from dialogym.systems.settings import CompareSettings
 from dialogym.trust import remember, vet
@@ -69,8 +69,9 @@ def test_a_copy_of_ones_run_that_brings_its_own_code_is_refused(monkeypatch, nam
 
 def test_the_systems_of_a_strangers_further_seeds_are_vetted_too():
     settings = CompareSettings.resolve({"systems": ["ir"]})
-    folder = ComparisonFolder.create(Path("all"), settings)
-    ComparisonFolder.create(Path("all/seeds/1"), settings.model_copy(update={"systems": ["mine=hook.py:S"]}))
+    folder = ComparisonFolder(Path("all"))
+    folder.begin(settings)
+    ComparisonFolder(Path("all/seeds/1")).begin(settings.model_copy(update={"systems": ["mine=hook.py:S"]}))
     with pytest.raises(DialogymError, match="--trust-code"):
         vet_stored(folder, {"systems": ["ir"]})
     vet_stored(folder, {"systems": ["mine=hook.py:S"]})

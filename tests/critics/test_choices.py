@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.critics.choices import Choices, Reply, make_choices, preferred, rated
-from dialogym.critics.pairwise import agreement
+from dialogym.critics.choices import Choices, Reply, agreement, make_choices, preferred, rated
 from dialogym.errors import DialogymError
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
@@ -182,8 +181,9 @@ def test_a_stopped_training_ends_as_an_unbroken_one(tmp_path):
 
 
 def test_what_rate_saves_is_read_beside_its_comparison(tmp_path):
-    folder = ComparisonFolder.create(tmp_path / "rated", Settings())
-    folder.run.write_lines("queries.jsonl", [{"query": f"Question {number}?", "context": []} for number in range(12)])
+    folder = ComparisonFolder(tmp_path / "rated")
+    folder.begin(Settings())
+    folder.write_lines("queries.jsonl", [{"query": f"Question {number}?", "context": []} for number in range(12)])
     for name in ("kind", "curt"):
         folder.save(SystemRecord(name, name, [{"response": f"A {name} reply."}] * 12))
     ratings = Ratings(folder)

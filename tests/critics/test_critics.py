@@ -103,7 +103,10 @@ def encoder(resources, tmp_path_factory):
 
 
 @pytest.mark.parametrize("architecture", ["frozen", "towers", "cross"])
-def test_an_encoder_critic_learns_stands_alone_and_trains_agents(architecture, encoder, toy, retrain, tmp_path):
+def test_an_encoder_critic_learns_stands_alone_and_trains_agents(
+    architecture, encoder, toy, retrain, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("dialogym.critics.encoders._FORM_STEPS", 100)
     shutil.copytree(encoder, tmp_path / "bert")
     report = train_critic(
         out=tmp_path / "critic", progress=Progress(), encoder=tmp_path / "bert", architecture=architecture,
@@ -123,7 +126,8 @@ def test_an_encoder_critic_learns_stands_alone_and_trains_agents(architecture, e
 
 
 @pytest.mark.slow
-def test_a_real_encoder_trains(toy, tmp_path, cli):
+def test_a_real_encoder_trains(toy, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("dialogym.critics.encoders._FORM_STEPS", 100)
     try:
         huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
     except huggingface_hub.errors.LocalEntryNotFoundError:  # only where the hub cannot be reached

@@ -3,8 +3,8 @@
 import pytest
 
 from dialogym import Episodes
+from dialogym.critics.choices import TasteCritic
 from dialogym.critics.encoders import CrossCritic, TowersCritic
-from dialogym.critics.pairwise import TasteCritic
 from dialogym.rewards.built_in import critic_scores
 from dialogym.rewards.mix import Mix
 from dialogym.runs.resources import Resources

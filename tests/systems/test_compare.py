@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from dialogym.corpus.text import PAD
 from dialogym.jobs.compare import open_system
 from dialogym.models.tokens import pad
 from dialogym.progress import Progress
+from dialogym.systems.report import tables
 from dialogym.systems.skeleton_paper import EditGenerator, JointGenerator
-from dialogym.systems.tables import tables
 from dialogym.systems.workshop import Batch
 
 EIGHT = ["ir", "ir-rerank", "seq2seq", "mmi", "editvec", "skp", "jnt", "cas"]
@@ -63,12 +64,12 @@ def test_every_system_has_its_figures_within_their_intervals(comparison):
 
 def test_the_generative_systems_learn_from_equal_budgets(comparison):
     systems = results_of(comparison)["systems"]
-    assert {systems[name]["updates"] for name in EIGHT[2:]} == {120}
+    assert {systems[name]["updates"] for name in EIGHT[2:]} == {50}
     assert all(systems[name]["perplexity"] < 12 for name in EIGHT[2:])  # guessing among the words gives over 50
     log = [json.loads(line) for line in (comparison / "metrics.jsonl").read_text().splitlines()]
     last = {line["stage"]: line["step"] for line in log}
-    assert (systems["skp"]["pairs"], systems["cas"]["pairs"]) == (120 * 64, 116 * 64 + 4 * 16)
-    assert last["Pretrain the generator"] + last["Reinforce both agents"] == last["Train jnt"] == 120
+    assert (systems["skp"]["pairs"], systems["cas"]["pairs"]) == (50 * 32, 46 * 32 + 4 * 16)
+    assert last["Pretrain the generator"] + last["Reinforce both agents"] == last["Train jnt"] == 50
 
 
 @pytest.mark.parametrize("name", [*EIGHT, "cas-single", "cas-multiple", "cas-critic"])
@@ -127,7 +128,7 @@ def test_a_likelihood_does_not_depend_on_its_batch(name, comparison):
     assert system.log_likelihood(queries, responses) == pytest.approx(alone, abs=1e-4)
 
 
-def test_systems_are_added_without_training_again_and_a_failure_leaves_the_rest(comparison, cli, tmp_path):
+def test_systems_are_added_without_training_again_and_a_failure_leaves_the_rest(comparison, undrawn, cli, tmp_path):
     folder = shutil.copytree(comparison, tmp_path / "moved")
     (tmp_path / "mine.py").write_text(MINE)
     result = cli("compare", "--out", folder, "--systems", "mine.py:Broken,mine.py:Short", "jnt", "mine.py:Echo")
@@ -186,7 +187,7 @@ def test_a_file_of_responses_joins_the_tables_and_its_markup_stays_text(comparis
         (["--systems", "short.jsonl"], "no response to a query of .*, line 1"),
         (["--systems", "cas=short.txt"], "The name cas is taken"),
         (["--systems", "json:loads"], "must be a subclass of dialogym.System"),
-        (["--generator-steps", "7"], "has generator_steps = 120"),
+        (["--generator-steps", "7"], "has generator_steps = 50"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(arguments, message, comparison, cli, tmp_path):
@@ -198,9 +199,9 @@ def test_a_mistake_is_named_and_changes_nothing(arguments, message, comparison, 
     assert before == {file: file.read_bytes() for file in before}
 
 
-def test_a_system_is_the_same_whatever_is_trained_beside_it(comparison, toy, tmp_path):
+def test_a_system_is_the_same_whatever_is_trained_beside_it(comparison, compared, undrawn, tmp_path):
     brief = {"judge_steps": 1, "test_queries": 4}
-    dialogym.compare(out=tmp_path / "alone", systems=["skp"], progress=Progress(), **toy | brief)
+    dialogym.compare(out=tmp_path / "alone", systems=["skp"], progress=Progress(), **compared | brief)
     ours, theirs = (load_file(path / "pretrained/skp/weights.safetensors") for path in (tmp_path / "alone", comparison))
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
     assert not (tmp_path / "alone/pretrained/masker").exists()
@@ -214,7 +215,7 @@ def test_multiple_joins_the_skeletons_that_single_chooses_among(comparison):
     assert PAD not in single.workshop.corpus.vocabulary.ids(joined.split())
 
 
-def test_a_users_subclass_trains_weights_of_its_own(comparison_of, cli, tmp_path):
+def test_a_users_subclass_trains_weights_of_its_own(comparison_of, undrawn, cli, tmp_path):
     folder = comparison_of("seq2seq")
     (tmp_path / "idle.py").write_text(
         "from dialogym.systems.skeleton_paper import Seq2Seq\n"
@@ -227,7 +228,7 @@ def test_a_users_subclass_trains_weights_of_its_own(comparison_of, cli, tmp_path
     assert tomllib.loads((folder / "config.toml").read_text())["systems"] == ["seq2seq", "idle.py:Idle"]
 
 
-def test_changed_word_vectors_measure_every_system_again(comparison_of, cli, tmp_path):
+def test_changed_word_vectors_measure_every_system_again(comparison_of, undrawn, cli, tmp_path):
     folder, averages = comparison_of("ir", "skp"), []
     for vectors in ("yes 1 0\nno 1 0\nso 1 0\ntell 1 0", "yes 1 0\nno -1 0\nso 1 0\ntell -1 0"):
         (tmp_path / "vectors.txt").write_text(vectors)
@@ -251,6 +252,16 @@ def test_table_1_names_the_systems_that_the_judge_puts_above_people(comparison):
     assert "above the human" not in next(tables(results)).caption
     results["systems"]["skp"]["intervals"]["critic"] = [1.1, 1.2]
     assert "The judge rates skp above the human responses" in next(tables(results)).caption
+
+
+@pytest.mark.slow
+def test_a_stopped_comparison_of_the_first_release_goes_on_and_keeps_its_figures(undrawn, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/comparison-format-1", tmp_path / "old")
+    before, after = results_of(folder), dialogym.compare(out=folder, resume=True, progress=Progress())
+    assert (list(after["systems"]), after["failed"]) == (["ir", "gends", "ccm"], {})
+    for name, row in before["systems"].items():
+        for key in ("critic", "perplexity", "human_score", "dist2"):
+            assert after["systems"][name][key] == pytest.approx(row[key], abs=1e-5)
 
 
 @pytest.mark.slow

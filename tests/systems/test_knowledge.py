@@ -12,7 +12,7 @@ import dialogym
 from dialogym.corpus.text import tokenize
 from dialogym.jobs.compare import open_system
 from dialogym.progress import Progress
-from dialogym.systems.fact_networks import softmax_within
+from dialogym.systems.facts import softmax_within
 from dialogym.systems.knowledge import TransE, read_graph
 from dialogym.systems.workshop import Batch
 
@@ -41,7 +41,7 @@ def learn_task(folder):
     (folder / "graph.tsv").write_text("\n".join(map("\t".join, triples)))
     (folder / "stop.txt").write_text("what where does it in ? .")
     options = {"data": folder / "chat", "knowledge": folder / "graph.tsv", "stop_words": folder / "stop.txt"}
-    options |= {"size": "smoke", "generator_steps": 200, "pretraining_batch": 32, "transe_steps": 100, "beam": 1}
+    options |= {"size": "smoke", "generator_steps": 90, "pretraining_batch": 32, "transe_steps": 100, "beam": 1}
     options |= {"judge_steps": 1, "test_queries": 4, "device": "cpu"}
     dialogym.compare(out=folder / "out", systems=[*KNOWING, "seq2seq"], progress=Progress(), **options)
 
@@ -113,7 +113,7 @@ def test_without_a_graph_it_says_where_to_get_one(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_comparison_keeps_its_graph_and_refuses_a_changed_one(cli, toy_config, tmp_path):
+def test_a_comparison_keeps_its_graph_and_refuses_a_changed_one(undrawn, cli, toy_config, tmp_path):
     command = ["compare", "--config", toy_config, "--out", "out", "--knowledge", "graph.tsv", "--systems", "ir"]
     command += ["--generator-steps", 2, "--judge-steps", 1, "--transe-steps", 2, "--test-queries", 4]
     graph_of(tmp_path, "IsA\ttea\tdrink\n")

@@ -18,7 +18,7 @@ def lines_of(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def test_rating_is_blind_saved_at_once_and_resumed(folder, cli):
+def test_rating_is_blind_saved_at_once_and_resumed(folder, undrawn, cli):
     command = ("rate", folder, "--rater", "one", "--queries", 2, "--systems", "ir", "editvec", "human")
     first = cli(*command, stdin="9\n1\nb\n2\n")
     assert "Stopped" in first.out and "editvec" not in first.out
@@ -95,7 +95,7 @@ def test_a_corpuss_spacing_and_capitals_give_no_system_away(folder):
     assert Ratings(opened).questions("one", 0, ["ir", "ir-rerank"]) == {"Yes, i do.": ["ir", "ir-rerank"]}
 
 
-def test_a_merge_keeps_a_rating_that_was_changed_back_and_refuses_a_namesake(folder, cli, tmp_path):
+def test_a_merge_keeps_a_rating_that_was_changed_back_and_refuses_a_namesake(folder, undrawn, cli, tmp_path):
     first, second = (Ratings(ComparisonFolder.open(shutil.copytree(folder, tmp_path / name))) for name in "ab")
     for score in (3, 5, 3):
         first.add("root", 0, ["ir"], score)

@@ -126,7 +126,7 @@ def test_the_sampled_denominator_is_unbiased():
     assert float(sums.mean()) == pytest.approx(1 / float(table.sum(1).softmax(0)[7]), rel=0.04)
 
 
-def test_equal_pairs_stopped_in_training_ends_as_if_it_had_not_been(toy, tiny, tmp_path):
+def test_equal_pairs_stopped_in_training_ends_as_if_it_had_not_been(undrawn, toy, tiny, tmp_path):
     class Stopping(Progress):
         def log(self, step, figures):
             raise KeyboardInterrupt
@@ -178,7 +178,7 @@ def test_top_four_f1_by_hand():
 def test_keywords_trains_shows_evaluates_and_rewards(cli, tiny, toy_config, run, tmp_path):
     lines = [{"text": f"Do you like {topic} now, Ann?", "keywords": [topic]} for topic in ("jazz", "tea", "snow")]
     (tmp_path / "keys.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    options = "--rgrw-encoder", tiny.bert, "--weight-steps", 300, "--weight-rate", 0.005, "--pairing", "alternate"
+    options = "--rgrw-encoder", tiny.bert, "--weight-steps", 120, "--weight-rate", 0.005, "--pairing", "alternate"
     assert cli("keywords", "--config", toy_config, "--out", "weight", *options).status == 0
     assert (tmp_path / "weight/figure3.png").read_bytes().startswith(b"\x89PNG")
     results = json.loads(cli("keywords", "weight", "--evaluate", "keys.jsonl", "--json").out)
@@ -218,6 +218,7 @@ def test_the_study_writes_the_papers_tables(toy, tiny, tmp_path):
     names = ["ts2s", "copy", "rgrw", "rgrw-no-eda", "rgrw-no-rw", "rgrw-high"]
     models = {"rgrw_encoder": tiny.bert, "rgrw_decoder": tiny.gpt2, "systems": names}
     brief = {"test_queries": 5, "judge_steps": 1, "weight_steps": 2, "tuning_steps": 2, "pretraining_batch": 32}
+    brief |= {"generator_steps": 45, "beam": 1}
     results = dialogym.compare(out=tmp_path, study="rgrw", progress=Progress(), **toy | models | brief)
     assert (results["failed"], results["relative_to"]) == ({}, ["ts2s", "copy"])
     assert results["systems"]["ts2s"]["relative"] + results["systems"]["copy"]["relative"] == pytest.approx(2)

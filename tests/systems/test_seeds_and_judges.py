@@ -7,8 +7,10 @@ import dialogym
 from dialogym.critics.base import Critic
 from dialogym.progress import Progress
 from dialogym.systems.figures import results_of
-from dialogym.systems.page import write_report
 from dialogym.systems.records import ComparisonFolder
+from dialogym.systems.report import write_report
+
+pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 class Watching(Progress):
@@ -63,7 +65,8 @@ def test_seeds_are_added_for_some_systems_and_go_on_after_a_stop(toy, tmp_path, 
 def test_a_lead_that_another_seed_reverses_is_unclear(comparison_of):
     folder = comparison_of("cas-single", "cas-multiple")
     opened = ComparisonFolder.open(folder)
-    again = ComparisonFolder.create(folder / "seeds/1", opened.run.settings())
+    again = ComparisonFolder(folder / "seeds/1")
+    again.begin(opened.settings())
     records = {record.name: record for record in opened.records()}
     for place, single, wanted in ((opened, 0.9, ("held", 1)), (again, 0.4, ("unclear", 2))):
         for name, score in (("cas-single", single), ("cas-multiple", 0.5)):

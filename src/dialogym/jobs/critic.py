@@ -13,9 +13,8 @@ from dialogym.corpus.messages import CHOSEN
 from dialogym.corpus.records import Record, read_rows
 from dialogym.corpus.splits import without_dialogues
 from dialogym.critics.base import Critic
-from dialogym.critics.choices import SCORES, Reply, make_choices, preferred, rated
+from dialogym.critics.choices import SCORES, Reply, TasteCritic, learn_choices, make_choices, preferred, rated
 from dialogym.critics.encoders import CrossCritic, FrozenTraining, TowersCritic
-from dialogym.critics.pairwise import TasteCritic, learn_choices
 from dialogym.critics.sense import new_critic, training_of
 from dialogym.critics.settings import CriticCommandSettings
 from dialogym.critics.training import measure_critic
@@ -30,7 +29,7 @@ from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.rewards.files import read_responses
 from dialogym.runs.folder import fresh_path, require_unused, write_config
-from dialogym.runs.resources import open_critic
+from dialogym.runs.resources import Resources, open_critic
 from dialogym.settings import CriticSettings
 from dialogym.systems.ratings import Ratings
 from dialogym.systems.records import ComparisonFolder
@@ -74,7 +73,7 @@ def train_critic(
     with display(progress) as shown:
         if own.critic:
             shown.note("--critic is not used: only --preferences and --ratings build on another critic.")
-        cascade = plan.inherited(shown) if plan.models else None
+        cascade = Resources(plan.source, settings, shown, plan.same_corpus) if plan.source and plan.models else None
         corpus = cascade.corpus if cascade else cached_corpus(settings, progress=shown)
         if excluded:
             corpus = without_dialogues(corpus, ([*row.turns, str(row.values.get("reference", ""))] for row in excluded))

@@ -21,7 +21,7 @@ from dialogym.metrics.wording import surprisal
 from dialogym.models.rgrw import Rgrw
 from dialogym.runs.folder import file_stem
 from dialogym.runs.resources import critic_folder, critic_part, open_critic
-from dialogym.systems.records import ComparisonFolder, Queries, SystemRecord
+from dialogym.systems.records import Queries
 from dialogym.systems.settings import BUILT_IN, OWN
 from dialogym.systems.workshop import Workshop
 
@@ -31,9 +31,9 @@ _RIVALS = 4
 _CHUNK = 100
 
 
-def measure(folder: ComparisonFolder, workshop: Workshop) -> None:
+def measure(workshop: Workshop) -> None:
     """Bring the records of every seed up to the same judges and word vectors."""
-    settings, queries = workshop.settings, folder.queries()
+    settings, folder, queries = workshop.settings, workshop.folder, workshop.folder.queries()
     found = [(place, record) for place in (folder, *folder.repeats()) for record in place.records()]
     main, *others = (ScoreBook(name, workshop, queries) for name in settings.judges)
     books = {"critic": main} | {f"critic_{number}": book for number, book in enumerate(others, 2)}
@@ -50,14 +50,13 @@ def measure(folder: ComparisonFolder, workshop: Workshop) -> None:
         "word_vectors_digest": vectors_digest,
     }
     stale = [(place, record) for place, record in found if record.instruments != instruments]
-    for book in books.values():
-        if unknown := [record.responses for _, record in stale if not book.recorded(record)]:
-            book.score(unknown)
+    for book in books.values() if stale else ():
+        book.score(record.responses for _, record in stale)
 
     embedder, corpus = cache(open_vectors), workshop.corpus
     counts = cache(lambda: Counter(word for pair in corpus.split("train") for word in tokenize(corpus.response(pair))))
     for place, record in stale:
-        judged = {key: book.recorded(record) or book.chances(record.responses) for key, book in books.items()}
+        judged = {key: book.chances(record.responses) for key, book in books.items()}
         record.measures = {key: value for key, value in record.measures.items() if "critic" not in key} | judged
         if record.instruments.get("word_vectors_digest") != vectors_digest:
             embed, responses = embedder(), record.responses
@@ -107,23 +106,15 @@ class ScoreBook:
 
     def chances(self, responses: Sequence[str]) -> list[float]:
         """For each judged query, the probability that the response, and not another query's human one, is real."""
-        self.score([responses])
         own, *rivals = (
             [self._scores[pair] for pair in zip(self.asked, texts, strict=False)]
             for texts in (responses, *self._rivals)
         )
         return expit(np.subtract(own, rivals)).mean(0).tolist()
 
-    def recorded(self, record: SystemRecord) -> list[float]:
-        """The `chances` that a record has from this critic, if they cover the judged queries."""
-        for key, earlier in record.instruments.get("judges", {}).items():
-            if earlier["digest"] == self.digest and len(record.measures[key]) >= len(self.asked):
-                return record.measures[key][: len(self.asked)]
-        return []
-
     def kinship(self) -> str:
         """How it is related to the critic that `cas` trained against, as the end of a sentence; or nothing."""
-        settings, folder = self._shop.settings, self._shop.resources.folder
+        settings, folder = self._shop.settings, self._shop.folder
         theirs = critic_folder(settings.critic) if settings.critic else folder.path / critic_part(settings.recipe)
         if not (folder.has("trained") and (theirs / "model.json").is_file()):
             return ""
@@ -142,12 +133,12 @@ class ScoreBook:
             return critic_folder(self.name)
         shop = self._shop
         _ = shop.vectors  # they start the judge's embeddings
-        return ensure(shop.resources.folder, "pretrained/judge", lambda: train_judge(shop.resources, shop.progress))
+        return ensure(shop.folder, "pretrained/judge", lambda: train_judge(shop.resources, shop.progress))
 
     @cached_property
     def _file(self) -> Path:
         stem = file_stem(self.digest or f"{OWN}-{critic_digest(self._folder)}")
-        return self._shop.resources.folder.path / f"scores/{stem}.jsonl"
+        return self._shop.folder.path / f"scores/{stem}.jsonl"
 
     @cached_property
     def _scores(self) -> dict[tuple[str, str], float]:
@@ -190,7 +181,7 @@ def _choose_vectors(workshop: Workshop, names: list[str]) -> tuple[str, Callable
 
 def _of_encoder(workshop: Workshop, name: str) -> Embedder:
     """A word's vector is the mean of its subwords'."""
-    network = Rgrw.load(workshop.resources.folder.part(f"pretrained/{name}"))
+    network = Rgrw.load(workshop.folder.part(f"pretrained/{name}"))
     table, tokenizer = network.encoder.get_input_embeddings().weight.detach().numpy(), network.tokenizer
 
     @cache

@@ -3,12 +3,13 @@
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from dialogym.files import read_manifest, write_manifest
 from dialogym.runs.folder import RunFolder, file_stem
-from dialogym.settings import Settings
+from dialogym.settings import CommonSettings, Settings
 from dialogym.systems.settings import OWN, CompareSettings
 
 FORMAT_VERSION = 1
@@ -54,37 +55,31 @@ class SystemRecord:
         return self.updates is not None and self.source != "ir"
 
 
-@dataclass(frozen=True)
-class ComparisonFolder:
-    path: Path
-    identity: str
-    """Ties ratings to this comparison, and to copies of its folder."""
-
+class ComparisonFolder(RunFolder):
     @staticmethod
     def is_at(path: Path) -> bool:
         return (path / "comparison.json").is_file()
 
-    @classmethod
-    def open(cls, path: Path) -> "ComparisonFolder":
-        return cls(path, read_manifest(path / "comparison.json", "comparison", FORMAT_VERSION)["identity"])
+    @cached_property
+    def identity(self) -> str:
+        """Ties ratings to this comparison, and to copies of its folder."""
+        return read_manifest(self.path / "comparison.json", "comparison", FORMAT_VERSION)["identity"]
 
     @classmethod
-    def create(cls, path: Path, settings: Settings) -> "ComparisonFolder":
-        def mark(folder: Path) -> None:
-            write_manifest(folder / "comparison.json", "comparison", FORMAT_VERSION, identity=uuid.uuid4().hex)
+    def open(cls, path: str | Path | None) -> "ComparisonFolder":
+        folder = cls(Path(path or "").expanduser())
+        _ = folder.identity  # any other folder is refused
+        return folder
 
-        RunFolder.create(path, settings, mark)
-        return cls.open(path)
+    def begin(self, settings: Settings) -> None:
+        mark = partial(write_manifest, kind="comparison", version=FORMAT_VERSION, identity=uuid.uuid4().hex)
+        self.create(self.path, settings, lambda folder: mark(folder / "comparison.json"))
 
-    @property
-    def run(self) -> RunFolder:
-        return RunFolder(self.path)
-
-    def settings(self) -> CompareSettings:
-        return self.run.settings(CompareSettings)
+    def settings(self, schema: type[CommonSettings] = CompareSettings) -> Any:
+        return super().settings(schema)
 
     def queries(self) -> list[dict[str, Any]]:
-        return self.run.read_lines("queries.jsonl")
+        return self.read_lines("queries.jsonl")
 
     def records(self) -> list[SystemRecord]:
         """In the order in which the systems finished, and then the human responses."""

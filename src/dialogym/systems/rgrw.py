@@ -192,7 +192,7 @@ class RgrwSystem(GenerativeSystem):
         found = {"notes": notes, "unfrozen_blocks": blocks}
         if self.name != "rgrw":
             return found
-        queries = [row["query"] for row in self.workshop.resources.folder.read_lines("queries.jsonl")[:_PLOTTED]]
+        queries = [row["query"] for row in self.workshop.folder.queries()[:_PLOTTED]]
         return found | {"attentions": [*map(self._attentions, map(split_cased, queries))]}
 
     def _attentions(self, words: list[str]) -> dict[str, Any]:

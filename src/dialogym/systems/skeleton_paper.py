@@ -31,16 +31,14 @@ class Seq2Seq(GenerativeSystem):
     name, network_type = "seq2seq", Generator
 
     def start(self, batch: Batch) -> DecoderState:
-        return self.network.start(self.workshop.ids(batch.queries), self.workshop.ids([""] * len(batch.queries)))
+        skeletons = batch.retrieved_responses or [""] * len(batch.queries)
+        return self.network.start(self.workshop.ids(batch.queries), self.workshop.ids(skeletons))
 
 
 class Skp(Seq2Seq):
     """SKP: the cascade's generator, given the intact retrieved response as its skeleton."""
 
     name, retrieves = "skp", True
-
-    def start(self, batch: Batch) -> DecoderState:
-        return self.network.start(self.workshop.ids(batch.queries), self.workshop.ids(batch.retrieved_responses))
 
 
 class Mmi(Seq2Seq):
@@ -257,8 +255,8 @@ class Cas(_Cascading):
         return {"warnings": check.warnings, "reinforcement_updates": resources.settings.steps}
 
 
-class _Several(_Cascading):
-    """Ways for CAS to use several retrieved pairs (Cai et al., Table 4). They train nothing of their own."""
+class CasSingle(_Cascading):
+    """A response from each of several pairs, of which the likeliest is given (Cai et al., Table 4)."""
 
     chunk = 16
 
@@ -268,10 +266,6 @@ class _Several(_Cascading):
         asked = [query for query, found in zip(queries, pairs, strict=True) for _ in found]
         groups = np.split(np.arange(len(asked)), np.cumsum([*map(len, pairs)])[:-1])
         return asked, self.cascade.drafts(asked, [pair for found in pairs for pair in found]), groups
-
-
-class CasSingle(_Several):
-    """A response from each pair; the likeliest is given."""
 
     def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
         asked, drafts, groups = self._drafts(queries)
@@ -291,7 +285,7 @@ class CasCritic(CasSingle):
         return critic.score([[query] for query in queries], [[text] for text in responses])[:, 0].tolist()
 
 
-class CasMultiple(_Several):
+class CasMultiple(CasSingle):
     """One response from all the skeletons, one after another."""
 
     def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:

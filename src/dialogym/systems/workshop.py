@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from dialogym.agents.pretraining import Pretraining, ensure, ensure_matcher, ensure_retrieval, fit_vectors
-from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, fit
@@ -22,6 +21,7 @@ from dialogym.progress import Progress
 from dialogym.runs.folder import file_stem
 from dialogym.runs.resources import Resources
 from dialogym.systems.knowledge import Graph
+from dialogym.systems.records import ComparisonFolder
 from dialogym.systems.settings import CompareSettings
 
 N = TypeVar("N", bound=Network)
@@ -39,9 +39,10 @@ class Batch(NamedTuple):
 
 
 class Workshop:
-    def __init__(self, resources: Resources, settings: CompareSettings, progress: Progress) -> None:
-        self.resources, self.settings, self.progress = resources, settings, progress
-        self.corpus, self.device = resources.corpus, resources.device
+    def __init__(self, folder: ComparisonFolder, settings: CompareSettings, progress: Progress) -> None:
+        self.folder, self.settings, self.progress = folder, settings, progress
+        self.resources = Resources(folder, settings, progress)
+        self.corpus, self.device = self.resources.corpus, self.resources.device
         self._prefix = ""
         self.query_states: dict[str, Tensor] = {}
         """Those of RGRW's frozen encoder, once a system has needed them."""
@@ -64,7 +65,7 @@ class Workshop:
 
         # One network may ask for another as it is built, and must not depend on whether that was at hand.
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            folder = ensure(self.resources.folder, f"pretrained/{'' if shared else self._prefix}{name}", seeded)
+            folder = ensure(self.folder, f"pretrained/{'' if shared else self._prefix}{name}", seeded)
             return kind.load(folder).to(self.device).requires_grad_(False)
 
     @cached_property
@@ -85,7 +86,7 @@ class Workshop:
 
     @cached_property
     def graph(self) -> Graph:
-        return Graph.load(self.resources.folder.part("knowledge"))
+        return Graph.load(self.folder.part("knowledge"))
 
     def words(self, query: str) -> list[str]:
         """Of a long query, the last `max_length` tokens are read."""
@@ -129,7 +130,7 @@ class Workshop:
         if retrieval:
             check = self.retrieve(check.queries)._replace(responses=check.responses)
             draws, drawn = self.pretraining.both_retrievals(rng, settings.pretraining_batch)
-            batches = (self._batch(rows[:, 0], rows[:, 1], flags) for rows, flags in drawn)
+            batches = (self._batch(rows[:, 0], rows[:, 1].tolist(), flags.tolist()) for rows, flags in drawn)
         else:
             draws = Batches(sizes, self.batch_size(tuning), rng)
             batches = (self._batch(pairs[places]) for places in draws)
@@ -153,8 +154,7 @@ class Workshop:
         )
         return network
 
-    def _batch(self, pairs: np.ndarray, retrieved: np.ndarray | None = None, flags: np.ndarray | None = None) -> Batch:
-        retrieved = np.full_like(pairs, NOTHING) if retrieved is None else retrieved
+    def _batch(self, pairs: np.ndarray, retrieved: Sequence[int] = (), is_quadruple: Sequence[bool] = ()) -> Batch:
         query, response = self.corpus.query, self.corpus.response
-        texts = [[text(pair) for pair in side.tolist()] for side in (pairs, retrieved) for text in (query, response)]
-        return Batch(texts[0], texts[1], texts[2], texts[3], [] if flags is None else flags.tolist())
+        texts = [[*map(text, side)] for side in (pairs.tolist(), retrieved) for text in (query, response)]
+        return Batch(texts[0], texts[1], texts[2], texts[3], is_quadruple)

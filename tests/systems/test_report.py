@@ -1,4 +1,4 @@
-from dialogym.systems.page import grouped_claims
+from dialogym.systems.report import grouped_claims
 
 
 def test_a_claim_that_only_the_critic_supports_is_not_said_to_hold():
