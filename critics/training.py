@@ -153,7 +153,7 @@ class Negatives:
         hits = [hit for hit in self._on_topic(self._responses, pair) if first_turn[hit] != first_turn[pair]]
         return self.response(hits[self._rng.integers(len(hits))]) if hits else self.random(pair)
 
-    def _on_topic(self, index: Index, pair: int) -> np.ndarray:
+    def _on_topic(self, index: Index, pair: int) -> list[int]:
         words = [word for word in tokenize(self._corpus.query(pair)) if word not in self._corpus.stop_words]
         return index.search(words, _NEAR_MISSES)
 

@@ -112,12 +112,12 @@ class RgrwSystem(GenerativeSystem):
     _training_products: Mapping[nn.Module, Product]
 
     def __init__(self, workshop: Workshop) -> None:
-        settings, resources = workshop.settings, workshop.resources
+        settings, folder = workshop.settings, workshop.folder
         if self.weighted_attention:
             self.helper_updates = 0 if settings.response_weight else settings.weight_steps + settings.response_steps
-            if not (settings.response_weight or resources.folder.has(f"pretrained/{self.name}")):
+            if not (settings.response_weight or folder.has(f"pretrained/{self.name}")):
                 given = workshop.corpus, settings, workshop.device, workshop.progress
-                ensure(resources.folder, RESPONSE_WEIGHT, lambda: train_response_weight(*given))
+                ensure(folder, RESPONSE_WEIGHT, lambda: train_response_weight(*given))
         super().__init__(workshop)
         self._encoded, self._sampled, self._training_products = None, None, {}
 
