@@ -108,16 +108,18 @@ def test_a_packed_product_is_the_plain_one_and_rounding_drops_no_small_addition(
         assert (product(rows, added.clone()) - wanted).mean().item() == pytest.approx(0.01, abs=0.002)
 
 
-@pytest.mark.parametrize("fault", [None, lambda rows, _: rows * 0])
+def ignoring_the_weights(rows, *_):
+    return rows * 0
+
+
+ignoring_the_weights.binary = ignoring_the_weights
+
+
+@pytest.mark.parametrize("fault", [None, ignoring_the_weights])
 def test_a_missing_or_changed_operator_leaves_the_plain_product(monkeypatch, fault):
-    monkeypatch.setattr(torch.ops.quantized, "linear_dynamic_fp16", fault)
     monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", fault)
     weight = torch.randn(256, 256).bfloat16()
     assert (packed_product(weight, None), packed_product(weight.float(), None)) == (None, None)
-
-
-def test_weights_that_need_32_bits_are_not_packed():
-    assert packed_product(torch.randn(256, 256), None) is None
 
 
 def test_a_merge_in_bf16_is_in_place_and_keeps_a_small_change_on_average(tiny):

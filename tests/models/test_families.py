@@ -15,7 +15,6 @@ from dialogym.models.decoding import search
 from dialogym.models.hub import fetch
 from dialogym.models.lora import add_lora
 from dialogym.models.packing import PackedReading, Reader
-from dialogym.models.quantized import has_fp16
 
 SIZES = {
     "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16,
@@ -194,7 +193,7 @@ def test_with_lora_every_shortcut_has_the_gradient_of_pefts_own_layers(tiny, fam
     for part in made(tiny, family, TEMPLATE):
         (part.bfloat16() if isinstance(part, torch.nn.Module) else part).save_pretrained(tmp_path)
     policy = ChatModel.open(tmp_path, "cpu", "fp32", 5, 0.8, lora_rank=2)
-    assert all(group.packed for group in policy.frozen.groups) or not has_fp16(torch.device("cpu"))
+    assert all(group.packed for group in policy.frozen.groups) or not torch.backends.mkldnn.is_available()
     trained = {name: weight for name, weight in policy.model.named_parameters() if weight.requires_grad}
     assert not any("experts" in name or ".gate." in name for name in trained)
     for weight in trained.values():

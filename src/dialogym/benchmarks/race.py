@@ -57,23 +57,23 @@ def against_rloo(resources: Resources, steps: int, progress: Progress) -> dict[s
     settings, generator = resources.settings.model_copy(update={"steps": steps + _WARM_UP}), resources.generator
     assert isinstance(generator, CausalLm)
     examples = Examples.of(resources.corpus, resources.neighbours, "train").sample(settings.steps * settings.batch)
-    core = CascadeBatch(examples, Mix(settings.reward, resources), resources.device, resources.subwords)
-    trainer, ours = Reinforce(core, resources.masker, generator, settings), []
+    batch = CascadeBatch(examples, Mix(settings.reward, resources), resources.device, resources.subwords)
+    trainer, ours = Reinforce(batch, resources.masker, generator, settings), []
     for _ in progress.track("Time our trainer", range(settings.steps), settings.steps):
         trainer.step()
-        ours.append(now(core.device))
+        ours.append(now(batch.device))
     del trainer
 
     def reward(completions: list[str], query: list[str], reference: list[str], **_: Any) -> list[float | None]:
-        return core.reward(core.reward.episodes(queries=query, responses=completions, references=reference)).tolist()
+        return batch.reward(batch.reward.episodes(queries=query, responses=completions, references=reference)).tolist()
 
-    core.reset(every := np.arange(len(examples)), every)
-    play_masker(core, resources.masker, uniform(core.keep))
-    given, model = core.episodes(), copy.deepcopy(generator.model).requires_grad_()
+    batch.reset(every := np.arange(len(examples)), every)
+    play_masker(batch, resources.masker, uniform(batch.keep))
+    given, model = batch.episodes(), copy.deepcopy(generator.model).requires_grad_()
     prompts = [*map(prompt, given.queries, given.skeletons)]
     data = {"prompt": prompts, "query": given.queries, "reference": given.references}
     own = {"beta": settings.generator_anchor, "learning_rate": settings.generator_rate * PRETRAINED_RATE}
-    own["max_completion_length"] = core.response_length
+    own["max_completion_length"] = batch.response_length
     theirs = _time_trl("RLOO", model, generator.subwords.tokenizer, reward, data, settings, progress, **own)
     speeds = {name: _speeds(settings, ends)["episodes_a_second"] for name, ends in (("ours", ours), ("trl", theirs))}
     return speeds | {"ratio": speeds["ours"] / speeds["trl"], "model": settings.generator}

@@ -1,6 +1,7 @@
 """Any Hugging Face causal language model as a policy that answers dialogues, and that can be trained."""
 
 import copy
+import gc
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -106,8 +107,10 @@ class ChatModel(Trainable):
 
     def merge(self) -> None:
         """Make any LoRA weights part of the model, for good."""
-        if self._adapters:
+        if self._adapters and self.frozen:
             merge_lora(self._adapters.pop())
+            self.frozen.groups.clear()
+            gc.collect()  # the packed copies of the old weights go before those of the new ones come
             self.frozen = FrozenLayers(self.model)
         self._reference = self._reader
 

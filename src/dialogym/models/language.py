@@ -68,7 +68,7 @@ def gaps(skeleton: str, mark: str) -> str:
 
 
 class Subwords:
-    """The core and the decoders keep their special ids, so a tokenizer's ids follow those, and `END` is any end token.
+    """The batch and the decoders keep their special ids, so a tokenizer's ids follow those, and `END` is any end token.
 
     A prompt keeps its last tokens and a response its first, each up to half of the model's context.
     """

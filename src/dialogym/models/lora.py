@@ -17,7 +17,7 @@ from dialogym.models.quantized import packed_product, plain_product
 _SCALE = 2  # of what LoRA adds: its alpha over its rank
 _SAME_INPUT = re.compile(r"(?<=\.)(?:(?P<attention>[qkv])|(?P<gated>gate|up))_proj$")
 _MOST_NOTED = 2**31  # bytes
-_MOST_PACKED = 2**31  # weights; a larger model is not worth a second copy
+_MOST_PACKED = 2**32  # bytes; a larger model is not worth a second copy
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
@@ -75,7 +75,8 @@ class FrozenLayers:
             if ".lora_" not in name and type(linear) in (nn.Linear, library().Conv1D):  # a subclass may do more
                 name = name.removesuffix(".base_layer")
                 siblings[_SAME_INPUT.sub(lambda found: found.lastgroup or "", name)].append(model.get_submodule(name))
-        is_packed, self.groups = model.device.type == "cpu" and model.num_parameters() <= _MOST_PACKED, list[_Group]()
+        is_packed = model.device.type == "cpu" and model.num_parameters() * model.dtype.itemsize <= _MOST_PACKED
+        self.groups: list[_Group] = []
         for layers in siblings.values():
             group = _Group(self, layers, is_packed)
             self.groups += [group] if group.packed else [_Group(self, [layer], False) for layer in layers]

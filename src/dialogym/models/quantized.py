@@ -1,4 +1,4 @@
-"""Products with frozen weights in 8 or 16 bits, which a CPU with instructions for them does faster."""
+"""Products with frozen weights that a CPU does faster: packed once, or in 8 or 16 bits."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -24,39 +24,26 @@ def plain_product(weight: Tensor, bias: Tensor | None, rows: Tensor, added: Tens
 
 
 def packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor, Tensor | None], Tensor] | None:
-    """`plain_product` for a CPU, with a 16-bit copy of the matrix that is laid out once, and not at each call.
+    """`plain_product` for a CPU, with a copy of the matrix that is laid out once, and not at each call.
 
-    PyTorch has no public operator for that. So it is None where these are missing or give another result, and also
-    where 16 bits cannot hold the weights. They can hold those of a model that was published in bf16.
+    PyTorch has no public operator for that. So it is None where these are missing or give another result.
     """
 
-    def in_bf16(rows: Tensor, added: Tensor | None) -> Tensor:
+    def product(rows: Tensor, added: Tensor | None) -> Tensor:
         if added is None:
             return torch.ops.mkldnn._linear_pointwise(rows, packed, bias, "none", [], "")
         return torch.ops.mkldnn._linear_pointwise.binary(rows, added, packed, bias, "add")
 
-    def in_fp32(rows: Tensor, added: Tensor | None) -> Tensor:
-        output = torch.ops.quantized.linear_dynamic_fp16(rows, packed)
-        return output if added is None else output.add_(added)
-
-    is_bf16 = weight.dtype == torch.bfloat16
-    if weight.numel() < _FEWEST_PACKED or not (is_bf16 or all(map(_fits_fp16, weight.split(1024)))):
+    if weight.numel() < _FEWEST_PACKED:
         return None
     try:
-        if is_bf16:
-            product, packed = in_bf16, torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_ROWS)
-        else:
-            product, packed = in_fp32, torch.ops.quantized.linear_prepack_fp16(weight.contiguous(), bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _FEW_ROWS)
         rows, added = weight[:2].contiguous(), weight.T[:2].contiguous()
         wanted = plain_product(weight, bias, rows, None)
         errors = torch.cat([product(rows, None) - wanted, product(rows, added) - added - wanted])
     except (AttributeError, RuntimeError, TypeError):
         return None
     return product if errors.abs().max() <= 0.02 * wanted.abs().max() else None
-
-
-def _fits_fp16(weight: Tensor) -> bool:
-    return bool(weight.half().float().sub_(weight).abs_().max() <= 2**-24)
 
 
 def has_int8(device: torch.device) -> bool:
