@@ -127,8 +127,14 @@ def resources(run):
 
 
 @pytest.fixture(scope="session")
-def comparison(toy, made_once):
-    return made_once("comparison", lambda path: dialogym.compare(out=path, progress=Progress(), **toy))
+def compared(toy):
+    """The settings of the shared comparison. No test needs its critic or its masker to be good."""
+    return toy | {"generator_steps": 50, "pretraining_batch": 32, "masker_steps": 10, "critic_steps": 5}
+
+
+@pytest.fixture(scope="session")
+def comparison(compared, made_once):
+    return made_once("brief-comparison", lambda path: dialogym.compare(out=path, progress=Progress(), **compared))
 
 
 @pytest.fixture

@@ -4,20 +4,7 @@ import tomllib
 import pytest
 import tomli_w
 
-import dialogym
-from dialogym.progress import Progress
 from dialogym.systems.settings import parse_systems
-
-
-@pytest.fixture(scope="session")
-def compared(toy):
-    """The settings of the shared comparison. No test needs its critic or its masker to be good."""
-    return toy | {"generator_steps": 50, "pretraining_batch": 32, "masker_steps": 10, "critic_steps": 5}
-
-
-@pytest.fixture(scope="session")
-def comparison(compared, made_once):
-    return made_once("brief-comparison", lambda path: dialogym.compare(out=path, progress=Progress(), **compared))
 
 
 @pytest.fixture
