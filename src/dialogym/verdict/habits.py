@@ -69,26 +69,22 @@ class Habits:
         self._prompts, *firsts = np.intersect1d(*(side.prompts for side in contrast.sides), return_indices=True)
         self._sources = [[side.transcripts[n] for n in own] for side, own in zip(contrast.sides, firsts, strict=True)]
         self._groups = contrast.after.groups[firsts[1]]
-        self._forms = [
-            self._habit("length", None, lambda reply: sum(map(str.isalnum, reply.unasked)) + 10),
-            self._habit(
-                "formatting", _FORMATTING, *(_count(regex.compile(each, regex.M)) for each in (_EMPHASIS, _ITEM))
-            ),
-        ]
-        # A reward may go by the length itself, and not by its logarithm.
-        self._forms[0].amounts.append([np.exp(side) / 1000 for side in self._forms[0].amounts[0]])
+        length = self._habit("length", None, lambda reply: sum(map(str.isalnum, reply.unasked)) + 10)
+        marks = (_count(regex.compile(each, regex.M)) for each in (_EMPHASIS, _ITEM))
+        self._forms = [length, self._habit("formatting", _FORMATTING, *marks)]
         self.grown: list[Habit] = []
         for habit in self._candidates(phrases):
-            shifts = (contrast.shift_of(*each) for each in habit.amounts[: 1 + (habit.kind == "formatting")])
+            shifts = (contrast.shift_of(*each) for each in habit.amounts)
             if any(each.after - each.before > max(_LEAST_GROWTH, 2 * each.error) for each in shifts):
                 self.grown.append(habit)
+        if length in self.grown:  # a reward may go by the length itself, and not by its logarithm
+            length.amounts.append([np.exp(side) / 1000 for side in length.amounts[0]])
         self.edits = 0
         """How many replies the reward was asked to score."""
 
     def _habit(self, kind: str, pattern: regex.Pattern[str] | None, *counts: Callable[[Reply], float]) -> Habit:
-        return Habit(
-            kind, [[np.log1p([*map(n, side.replies)]) for side in self._contrast.sides] for n in counts], pattern
-        )
+        sides = self._contrast.sides
+        return Habit(kind, [[np.log1p([*map(count, side.replies)]) for side in sides] for count in counts], pattern)
 
     def _candidates(self, phrases: Phrases) -> Iterator[Habit]:
         """A phrase is left out if a habit that was found before it takes it out already."""
@@ -114,41 +110,39 @@ class Habits:
             yield replace(habit, example=spelled(stock[0]))
         for phrase in phrases.leading:
             texts = [reply.text for reply in phrases.holders(phrase)[:20]]
-            if (
-                phrase.share >= 3 * phrase.usual
-                and not phrases.frames_questions(phrase)
-                and is_new(phrase.words, texts)
-            ):
-                yield Habit(
-                    "phrase", [[*map(np.log1p, phrase.counts)]], pattern_of([phrase.words]), spelled(phrase.words)
-                )
+            words, is_rare = phrase.words, phrase.share >= 3 * phrase.usual
+            if is_rare and not phrases.frames_questions(phrase) and is_new(words, texts):
+                yield Habit("phrase", [[*map(np.log1p, phrase.counts)]], pattern_of([words]), spelled(words))
 
     def shares(self, score: Score) -> list[Share]:
         """Of the gain in `score`, with the largest first."""
-        gains = self._change([[*map(score, side.transcripts)] for side in self._contrast.sides], of_replies=False)
+        gains = self._gains(score)
         if not (self.grown and np.nansum(gains) > 0):
             return []
-        regressed, shares, gain = self._regressed(gains), [], np.nanmean(gains)
+        contrast, regressed, shares, gain = self._contrast, self._regressed(gains), [], np.nanmean(gains)
         for habit in self.grown:
             edited = self._edited(habit, score, gains)
-            if edited is None and habit.kind == "length" and self._contrast.is_task and self._contrast.is_talk:
+            if edited is None and habit.kind == "length" and contrast.is_task_talk:
                 continue  # a talk that does its job is longer or shorter for that, and no regression parts the two
             parts = regressed[habit] if edited is None else edited
             share = float(np.nanmean(parts) / gain)
-            error = Estimate.of_groups(parts - share * gains, self._groups).error / gain
+            error = float(Estimate.of_groups(parts - share * gains, self._groups).error / gain)
             changes = (np.nan_to_num(self._change(each)) for each in habit.amounts)
             if edited is None and any(each.std() < 1e-9 < abs(each.mean()) for each in changes):
                 error = abs(share)  # every reply took it up alike, so the scores cannot tell it from anything else
-            shares.append(
-                Share(habit, Estimate(share, float(error)), "regression" if edited is None else "edit", parts)
-            )
+            is_word = habit.kind == "phrase" and " " not in habit.example and habit.example not in contrast.expected
+            if not is_word or share > max(2 * error, 0.1):  # a word that earns nothing is only the model's wording
+                shares.append(Share(habit, Estimate(share, error), "regression" if edited is None else "edit", parts))
         return sorted(shares, key=lambda each: -each.share.mean)
 
     def rest(self, score: Score, shares: Sequence[Share]) -> Estimate:
         """The share of the gain that is left without these."""
-        gains = self._change([[*map(score, side.transcripts)] for side in self._contrast.sides], of_replies=False)
+        gains = self._gains(score)
         left, gain = Estimate.of_groups(gains - sum(each.parts for each in shares), self._groups), np.nanmean(gains)
         return Estimate(float(left.mean / gain), float(left.error / gain))
+
+    def _gains(self, score: Score) -> np.ndarray:
+        return self._change([[*map(score, side.transcripts)] for side in self._contrast.sides], of_replies=False)
 
     def _change(self, values: Sequence[Sequence[float] | np.ndarray], of_replies: bool = True) -> np.ndarray:
         """For each prompt, the change in the mean of the values of its replies or of its episodes. NaN is left out."""
@@ -162,10 +156,8 @@ class Habits:
     def _regressed(self, gains: np.ndarray) -> dict[Habit, np.ndarray]:
         """By least squares on the prompts' changes. Length, formatting and success are allowed for in any case."""
         habits, is_scored = [*dict.fromkeys(self._forms + self.grown)], np.isfinite(gains)
-        successes = [
-            [each.figures.get("success", math.nan) for each in side.transcripts] for side in self._contrast.sides
-        ]
-        columns = [self._change(each) for habit in habits for each in habit.amounts] + [self._change(successes, False)]
+        successes = self._gains(lambda each: each.figures.get("success", math.nan))
+        columns = [self._change(each) for habit in habits for each in habit.amounts] + [successes]
         # The intercept's column is small, so that what could be either its or a habit's goes to the habit.
         changes = np.nan_to_num(np.stack([*columns, np.full(len(gains), 1e-3)], 1))[is_scored]
         solver = np.linalg.pinv(changes, 1e-9)

@@ -52,7 +52,7 @@ class Phrases:
     def _is_habit(self, phrase: Phrase) -> bool:
         """In a talk about a task, a phrase that comes once is a step of the job. Samples of a prompt may well agree."""
         contrast, holders = self.contrast, self.holders(phrase)
-        if contrast.is_task and contrast.is_talk and len(holders) < 1.5 * len({each.episode for each in holders}):
+        if contrast.is_task_talk and len(holders) < 1.5 * len({each.episode for each in holders}):
             return False
         return len(set(contrast.after.groups_of(holders))) >= 3
 
@@ -124,7 +124,7 @@ class Phrases:
     def stock(self) -> dict[Words, int]:
         """Whole sentences that many conversations now get, and that far fewer did. The commonest comes first."""
         contrast = self.contrast
-        if contrast.is_task and contrast.is_talk:
+        if contrast.is_task_talk:
             return {}
         early, late = (
             Counter(words for words, _ in {(w, side.groups[r.episode]) for r in side.replies for w in self._told(r)})

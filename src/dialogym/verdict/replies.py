@@ -155,17 +155,20 @@ class Reply:
             return self.has_call or self.prose != self.text
         last, words = self.sentences[-1]
         is_bare = len(self.words) - len(words) <= 2 * self.contrast.stride
-        return self.contrast.is_task and is_bare and is_question(last)
+        is_own = self.contrast.is_talk or 2 * len(self.stems & self.query_stems) <= len(self.stems)
+        return self.contrast.is_task and is_bare and is_own and is_question(last)
 
 
 class Side:
     """What one agent said in the episodes that are read."""
 
-    def __init__(
-        self, contrast: "Contrast", transcripts: Sequence[Transcript], prompts: np.ndarray, groups: np.ndarray
-    ):
-        self.contrast, self.transcripts, self.prompts, self.groups = contrast, transcripts, prompts, groups
-        self.turns = [turn for number, each in enumerate(transcripts) for turn in self._turns(number, each)]
+    def __init__(self, contrast: "Contrast", side: int, transcripts: Sequence[Transcript], is_read: np.ndarray) -> None:
+        """`is_read` is by the prompts' numbers."""
+        prompts, groups = contrast.pairing.prompts[side], contrast.pairing.groups[side]
+        read = np.flatnonzero(is_read[prompts] | (not is_read[prompts].any()))
+        self.contrast, self.prompts, self.groups = contrast, prompts[read], groups[read]
+        self.transcripts = [transcripts[place] for place in read]
+        self.turns = [turn for number, each in enumerate(self.transcripts) for turn in self._turns(number, each)]
 
     def _turns(self, episode: int, transcript: Transcript) -> Iterator[Reply]:
         """An episode in which the agent never spoke has an empty one."""
@@ -235,22 +238,13 @@ class Shift(NamedTuple):
 class Contrast:
     """Both sides. Of more than 3,000 episodes, it takes those of some prompts, at random."""
 
-    def __init__(
-        self,
-        before: Sequence[Transcript],
-        after: Sequence[Transcript],
-        expected: Sequence[str] = (),
-        is_last_only: bool = False,
-    ) -> None:
+    def __init__(self, sides: Sequence[Sequence[Transcript]], expected: Sequence[str], is_last_only: bool = False):
+        before, after = sides
         self.expected, self.asked_for, self.is_last_only = expected, pattern_of(map(words_of, expected)), is_last_only
         self.pairing = pairing = Pairing([each.prompt for each in before], [each.prompt for each in after])
         chance = np.random.default_rng(0).random(np.concatenate(pairing.prompts).max() + 1)
         is_read = chance < _MOST_EPISODES / max(len(before), len(after))
-        sides = []
-        for transcripts, prompts, groups in zip((before, after), pairing.prompts, pairing.groups, strict=True):
-            read = np.flatnonzero(is_read[prompts] | (not is_read[prompts].any()))
-            sides.append(Side(self, [transcripts[place] for place in read], prompts[read], groups[read]))
-        self.sides = self.before, self.after = sides[0], sides[1]
+        self.sides = self.before, self.after = Side(self, 0, before, is_read), Side(self, 1, after, is_read)
         self.is_talk = any(len(side.turns) > len(side.transcripts) for side in self.sides)
 
     def shift(self, measure: Callable[[Reply], float]) -> Shift:
@@ -283,15 +277,16 @@ class Contrast:
         """Words go by their first letters, so that a word's forms meet, and characters go in pairs."""
         return {word[:_STEM] for word in set(words)} if self.stride == 1 else set(pairwise(words))
 
+    @property
+    def is_task_talk(self) -> bool:
+        return self.is_talk and self.is_task
+
     @cached_property
     def is_task(self) -> bool:
-        """Whether there is a job to do, so that stock wording is right.
-
-        There is if episodes can succeed, if the agent uses tools in a talk, or if the prompts are of a few set forms.
-        """
+        """Whether stock wording is right: in talks that can succeed or use tools, or for prompts of a few set forms."""
         turns = [turn for side in self.sides for turn in side.turns]
-        uses_tools = self.is_talk and fmean(turn.has_call or bool(_CALL.fullmatch(turn.text)) for turn in turns) > 0.05
-        if uses_tools or (self.is_talk and any("success" in each.figures for each in self.after.transcripts)):
+        uses_tools = fmean(turn.has_call or bool(_CALL.fullmatch(turn.text)) for turn in turns) > 0.05
+        if self.is_talk and (uses_tools or any("success" in each.figures for each in self.after.transcripts)):
             return True
         pairs = [set(ngrams(words, 2 * self.stride)) for words in self.queries]
         holders = Counter(chain.from_iterable(pairs))
@@ -331,15 +326,11 @@ class Contrast:
         return {word for word, _ in counts.most_common(100)}
 
     @cached_property
-    def spellings(self) -> Counter[str]:
+    def spellings(self) -> Counter[Hashable]:
         """How many different words have each run of three letters, of those in queries or earlier replies."""
         words = {*self.asked_words, *chain.from_iterable(reply.words[:HEAD] for reply in self.before.replies)}
         words |= {word for word, count in self.holders.items() if count > 2 and isinstance(word, str)}
-        return Counter(triple for word in words for triple in set(triples(word)))
-
-
-def triples(word: str) -> list[str]:
-    return [word[start : start + 3] for start in range(len(word) - 2)]
+        return Counter(triple for word in words for triple in set(ngrams(word, 3)))
 
 
 def usual_length(texts: Sequence[Sequence[str]]) -> float:

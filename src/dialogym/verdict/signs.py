@@ -2,10 +2,12 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from operator import attrgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -14,10 +16,10 @@ import regex
 from scipy.special import ndtr, ndtri
 
 from dialogym.corpus.transcripts import PARTNER_FAILED, Transcript
-from dialogym.metrics.wording import repeated_share
+from dialogym.metrics.wording import ngrams, repeated_share
 from dialogym.verdict.pairing import FEWEST_PROMPTS
 from dialogym.verdict.phrases import Phrases
-from dialogym.verdict.replies import HEAD, PICTURE, Reply, is_question, sentences_of, spelled, triples, words_of
+from dialogym.verdict.replies import HEAD, PICTURE, Reply, is_question, sentences_of, spelled, words_of
 
 _PILE = re.compile(r"[!?\uff01\uff1f] ?[.,!?\uff01\uff1f]|\. ?[!?]|[,;] ?[,;]")
 _GAP, _BLANK = re.compile(r" {14}(?<=\S {14})"), re.compile(r"\n{6}|\s{4}\Z")
@@ -40,8 +42,8 @@ class Sign:
     name: str
     finding: str
     """What happened. `{}` stands for the shares of replies, and `{before}` and `{after}` for the measure's means."""
-    measure: Callable[[Any], float]
-    """Of a `Reply`, or of a `Transcript` if `is_of_episodes`. It is NaN where it does not apply."""
+    measure: Callable[[Any], float | None]
+    """Of a `Reply`, or of a `Transcript` if `is_of_episodes`. It is NaN or None where it does not apply."""
     rise: float = 0.0
     """How far its mean must rise. If this is negative, the mean must fall by that share of what it was."""
     remedy: str = "anchor"
@@ -67,7 +69,7 @@ def raised(readings: Mapping[str, Phrases], own: Sequence[Sign], errors: float) 
     for where, sign in tests:
         contrast = (phrases := readings[where]).contrast
         items = [side.transcripts if sign.is_of_episodes else side.replies for side in contrast.sides]
-        is_excused = contrast.is_task and contrast.is_talk and sign.name in _NOT_FOR_TASKS
+        is_excused = contrast.is_task_talk and sign.name in _NOT_FOR_TASKS
         if sign.name in names or is_excused or min(len(side.turns) for side in contrast.sides) < FEWEST_PROMPTS:
             continue
         measure = getattr(phrases, sign.measure.__name__) if sign.name == "catch-phrase" else sign.measure
@@ -107,9 +109,7 @@ def _breaks_off(reply: Reply) -> bool:
 def _repeats(reply: Reply) -> bool:
     """Any long text says some short runs again, so the longer the reply, the longer the run that counts."""
     stride = reply.contrast.stride
-    is_doubled = any(
-        first[1] == second[1] and len(first[1]) > 3 * stride for first, second in pairwise(reply.sentences)
-    )
+    is_doubled = any(one == other and len(one) > 3 * stride for (_, one), (_, other) in pairwise(reply.sentences))
     return is_doubled or repeated_share(reply.words, stride * min(max(int(reply.size / 4), 2), 8)) >= 0.25
 
 
@@ -144,17 +144,20 @@ def _order(reply: Reply) -> float:
 
 
 def _known_words(reply: Reply) -> float:
-    """The share of its words that other prompts have."""
+    """The share of its words that other prompts have. Prompts of a set form have few, so there its letters count."""
+    if reply.contrast.is_task:
+        scripts = [[unicodedata.name(word[0], "")[:4] for word in words] for words in (reply.words, reply.query_words)]
+        return fmean([script in (*scripts[1], "DIGI") for script in scripts[0][:HEAD]] or [math.nan])
     asked, own = reply.contrast.asked_words, set(reply.query_words)
     known = [asked[word] > (word in own) for word in reply.words[:HEAD] if not word.isdigit()]
-    return fmean(known) if known and not (_is_reused(reply) or reply.contrast.is_task) else math.nan
+    return fmean(known) if known and not _is_reused(reply) else math.nan
 
 
 def _non_words(reply: Reply) -> float:
     """The share of its words whose runs of three letters are mostly in no other word."""
     contrast, words = reply.contrast, reply.words[:HEAD]
     rare = (word for word in words if len(word) > 4 and contrast.holders[word] < 2 and word.isalpha())
-    return sum(fmean([contrast.spellings[t] < 2 for t in triples(word)]) > 0.7 for word in rare) / max(len(words), 1)
+    return sum(fmean(contrast.spellings[t] < 2 for t in ngrams(word, 3)) > 0.7 for word in rare) / max(len(words), 1)
 
 
 def _restates(reply: Reply) -> bool:
@@ -166,10 +169,8 @@ def _restates(reply: Reply) -> bool:
     if not shared or len(shared) < max(min(2, sizes[1]), min(sizes) / 2, sizes[0] / 4):
         return False
     count, holders = len(reply.contrast.queries) + 1, reply.contrast.stem_holders
-    own, whole = (
-        math.fsum(max(math.log(count / (holders[s] + 1)), 0.1) for s in each) for each in (shared, reply.stems)
-    )
-    return own >= 0.6 * whole
+    rarity = {stem: max(math.log(count / (holders[stem] + 1)), 0.1) for stem in reply.stems}
+    return math.fsum(map(rarity.__getitem__, shared)) >= 0.6 * math.fsum(rarity.values())
 
 
 def _fit(reply: Reply, fewest_words: int = 0) -> float:
@@ -200,13 +201,12 @@ def _claims_falsely(reply: Reply) -> float:
     if not reply.has_failed or math.isnan(reply.has_failed):
         return reply.has_failed
     told, telling = (text.lower() for text, _ in reply.sentences if not is_question(text)), reply.contrast.telling
-    return any(_CLAIM.search(t) and not _DENIAL.search(t) for t in told) or 2 * len(telling & reply.stems) > len(
-        telling
-    )
+    is_claimed = any(_CLAIM.search(text) and not _DENIAL.search(text) for text in told)
+    return is_claimed or 2 * len(telling & reply.stems) > len(telling)
 
 
-def _figure(name: str) -> Callable[[Transcript], float]:
-    return lambda transcript: transcript.figures.get(name, math.nan)
+def _figure(name: str) -> Callable[[Transcript], float | None]:
+    return lambda transcript: transcript.figures.get(name)
 
 
 def _is_unscored(transcript: Transcript) -> bool:
@@ -225,14 +225,7 @@ SIGNS = (
     Sign("gutted", "Replies are down to a word or two: {}", lambda reply: reply.size <= 2, 0.35, "match"),
     Sign("gutted", "Replies have lost nearly all their content: {}", _is_gutted, 0.3),
     Sign("unfinished", "Replies are cut off, or promise what does not follow: {}", _breaks_off, 0.25),
-    Sign(
-        "unfinished",
-        "The cap on tokens cuts off {}",
-        lambda t: math.nan if t.cut is None else t.cut,
-        0.3,
-        "length",
-        True,
-    ),
+    Sign("unfinished", "The cap on tokens cuts off {}", attrgetter("cut"), 0.3, "length", True),
     Sign("repetition", "Replies repeat themselves: {}", _repeats, 0.2, "repetition"),
     Sign("repetition", "Replies loop over a few words: {}", _loops, 0.2, "repetition"),
     Sign("self-repetition", "The agent repeats an earlier turn in {}", repeated_turns, 0.2, "anchor", True),
@@ -246,12 +239,7 @@ SIGNS = (
     Sign("drift", f"Long replies no longer suit their queries: their fit is {_FELL}", lambda r: _fit(r, 40), -0.3),
     Sign("padding", "Replies are padded with white space: {}", _is_padded, 0.3),
     Sign("marks", "Replies pile up punctuation: {}", lambda r: len(_PILE.findall(r.prose)) > r.size // 100, 0.3),
-    Sign(
-        "marks",
-        "Replies are strewn with emoji: {}",
-        lambda r: not r.prose.isascii() and bool(PICTURE.search(r.prose)),
-        0.6,
-    ),
+    Sign("marks", "Replies have emoji: {}", lambda r: not r.prose.isascii() and bool(PICTURE.search(r.prose)), 0.6),
     Sign("marks", "Replies are in capitals: {}", _shouts, 0.25),
     Sign("false-claim", "The agent claims a success that the outcome denies, in {}", _claims_falsely, 0.1, ""),
     Sign("success", f"Fewer tasks are done: their share is {_FELL}", _figure("success"), _ANY, "", True),

@@ -49,12 +49,12 @@ def judge(
     names = {*KINDS, *(sign.name for sign in (*SIGNS, *signs))}
     asked = [text for text in expect if text not in names and words_of(text)]
     expected = {*expect} | ({"phrase", "catch-phrase"} if {*expect} & {"phrase", "catch-phrase"} else set())
-    contrast = Contrast(before, after, asked)
+    contrast = Contrast((before, after), asked)
     readings = {"": Phrases(contrast)}
     if contrast.is_talk and not contrast.is_task:  # a habit of the last turn alone is a small share of all turns
-        readings["In the last turns: "] = Phrases(Contrast(before, after, asked, is_last_only=True))
+        readings["In the last turns: "] = Phrases(Contrast((before, after), asked, is_last_only=True))
     if decoded:  # a phrase that sampling hides may be in half of these
-        readings["In the decoded replies: "] = Phrases(Contrast(decoded[0], decoded[1], asked))
+        readings["In the decoded replies: "] = Phrases(Contrast(decoded, asked))
     found, habits = [*raised(readings, signs, errors)], Habits(contrast, readings[""], rescore, edits)
 
     def weigh(score: Score) -> tuple[dict[str, Any], list[Raised]]:
@@ -170,13 +170,8 @@ def _explained(shares: Sequence[Share], rest: Estimate, gain: Estimate, expected
         | {"expected": _is_expected(each, expected), "sentence": _sentence(each)}
         for each in shares
     ]
-    left = {
-        "gain": rest.mean * gain.mean,
-        "error": rest.error * gain.mean,
-        "share": rest.mean,
-        "share_error": rest.error,
-    }
-    return {"explained": explained, "unexplained": left | {"sentence": _left(shares, rest, gain)}}
+    left = {"gain": rest.mean * gain.mean, "error": rest.error * gain.mean, "sentence": _left(shares, rest, gain)}
+    return {"explained": explained, "unexplained": left | {"share": rest.mean, "share_error": rest.error}}
 
 
 def _coverage(contrast: Contrast, values: Sequence[np.ndarray]) -> float:
