@@ -59,7 +59,7 @@ class Evaluation:
     ) -> None:
         self.examples, self._judge, self._settings = examples, judge, settings
         self._progress, self._precision = SILENT, autocast(judge.device, settings.precision)
-        self._core = CascadeBatch(examples, reward, judge.device, subwords)
+        self._batch = CascadeBatch(examples, reward, judge.device, subwords)
         corpus, pairs = examples.corpus, examples.rows[:, 0].tolist()
         self.conversations = corpus.first_turn[pairs]
         """The one that each query is from. Errors go by these."""
@@ -72,7 +72,7 @@ class Evaluation:
             _Chunk(
                 part,
                 examples.random_pairs(part, rng.random(len(part))),
-                torch.from_numpy(rng.random((3, len(part), self._core.noise_width), np.float32)).to(judge.device),
+                torch.from_numpy(rng.random((3, len(part), self._batch.noise_width), np.float32)).to(judge.device),
             )
             for part in np.array_split(np.arange(len(examples)), math.ceil(len(examples) / _CHUNK))
         ]
@@ -85,18 +85,18 @@ class Evaluation:
     @torch.no_grad()
     def sampled(self, masker: Masker, generator: AnyGenerator) -> list[Transcript]:
         """A transcript for each query, with the figures that the cascade's signs read."""
-        core, transcripts, measured = self._core, list[Transcript](), []
+        batch, transcripts, measured = self._batch, list[Transcript](), []
         for chunk in self._each():
-            play_masker(core, masker, chunk.noise[0])
+            play_masker(batch, masker, chunk.noise[0])
             self._respond(chunk, generator)
-            episodes, keep, response = core.episodes(), core.keep, core.response
+            episodes, keep, response = batch.episodes(), batch.keep, batch.response
             transcripts += self._transcripts(chunk, episodes)
             judged = critic_scores(self._judge, episodes, ["responses", "references", "random_responses"])
-            own = {SECOND_CRITIC: log_share(judged), "keep_share": keep.sum(1), "words": core.words.clone()}
-            core.reset(chunk.examples, chunk.random_pairs)
-            core.mask(keep)
-            play_responses(core, response.roll(1, 0))
-            total, terms = core.score()  # rolled back below, so that a response's two scores have the same place
+            own = {SECOND_CRITIC: log_share(judged), "keep_share": keep.sum(1), "words": batch.words.clone()}
+            batch.reset(chunk.examples, chunk.random_pairs)
+            batch.mask(keep)
+            play_responses(batch, response.roll(1, 0))
+            total, terms = batch.score()  # rolled back below, so that a response's two scores have the same place
             own |= {MISMATCHED + name: values.roll(-1) for name, values in terms.items()}
             measured.append(own | {"mismatched_reward": total.roll(-1)})
         figures = {name: _joined([each[name] for each in measured]) for name in measured[0]}
@@ -112,15 +112,15 @@ class Evaluation:
         """The likeliest responses, which are those that users see."""
         transcripts = []
         for chunk in self._each():
-            play_masker(self._core, masker, None)
+            play_masker(self._batch, masker, None)
             with self._precision:
-                play_search(self._core, generator, self._settings.beam, self._settings.beam_repeats)
-            transcripts += self._transcripts(chunk, self._core.episodes())
+                play_search(self._batch, generator, self._settings.beam, self._settings.beam_repeats)
+            transcripts += self._transcripts(chunk, self._batch.episodes())
         return transcripts
 
     def _transcripts(self, chunk: _Chunk, episodes: Episodes) -> list[Transcript]:
         """The extras of their messages have an episode's other texts, such as its skeleton."""
-        total, terms = self._core.score(episodes)
+        total, terms = self._batch.score(episodes)
         transcripts = []
         for place, texts in enumerate(episodes.describe()):
             scores = {name: float(values[place]) for name, values in terms.items()}
@@ -135,40 +135,42 @@ class Evaluation:
 
     def rewards(self, masker: Masker, generator: AnyGenerator) -> np.ndarray:
         """Only the rewards of the sampled responses."""
-        return self._rewards(lambda chunk: play_masker(self._core, masker, chunk.noise[0]), generator)
+        return self._rewards(lambda chunk: play_masker(self._batch, masker, chunk.noise[0]), generator)
 
     def rewards_with(self, skeletons: str, generator: AnyGenerator, keep_share: float) -> np.ndarray:
         """The rewards with `blank`, `intact` or `random` skeletons in place of the masker's."""
-        core, share = self._core, {"blank": 0, "intact": 1, "random": keep_share}[skeletons]
-        return self._rewards(lambda chunk: core.mask(chunk.noise[2, :, : core.max_length] < share), generator)
+        batch, share = self._batch, {"blank": 0, "intact": 1, "random": keep_share}[skeletons]
+        return self._rewards(lambda chunk: batch.mask(chunk.noise[2, :, : batch.max_length] < share), generator)
 
     def _rewards(self, mask: Callable[[_Chunk], None], generator: AnyGenerator) -> np.ndarray:
         rewards = []
         for chunk in self._each():
             mask(chunk)
             self._respond(chunk, generator)
-            rewards.append(self._core.score().total)
+            rewards.append(self._batch.score().total)
         return _joined(rewards)
 
     def _each(self) -> Iterator[_Chunk]:
         for chunk in self._chunks:
-            self._core.reset(chunk.examples, chunk.random_pairs)
+            self._batch.reset(chunk.examples, chunk.random_pairs)
             yield chunk
             self._progress.advance()
 
     def _respond(self, chunk: _Chunk, generator: AnyGenerator) -> None:
         with self._precision:
-            play_generator(self._core, generator, chunk.noise[1], self._settings.temperature)
+            play_generator(self._batch, generator, chunk.noise[1], self._settings.temperature)
 
     def _surprise(self, masker: Masker, generator: AnyGenerator) -> np.ndarray:
         """At each human response, in nats, over their mean length. The mean of these is the log of the perplexity."""
-        core, likelihoods, tokens = self._core, [], []
+        batch, likelihoods, tokens = self._batch, [], []
         for _ in self._each():
-            play_masker(core, masker, None)
-            written = core.subwords.encode(core.episodes().references, core.device) if core.subwords else core.reference
+            play_masker(batch, masker, None)
+            written = (
+                batch.subwords.encode(batch.episodes().references, batch.device) if batch.subwords else batch.reference
+            )
             with self._precision:
-                likelihoods.append(generator.likelihood(start_generator(core, generator), written))
-            tokens.append(lengths(core.reference) + 1)
+                likelihoods.append(generator.likelihood(start_generator(batch, generator), written))
+            tokens.append(lengths(batch.reference) + 1)
         return -_joined(likelihoods) / _joined(tokens).mean()
 
 

@@ -104,14 +104,15 @@ class VerdictCallback(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % self._check_every == 0 and state.global_step < state.max_steps:
             now = self._sample(self._prompts[: self._check_queries], f"Check at step {state.global_step}")
-            self.warnings = self._assessor.check(self._replies(self._before[: len(now)]), self._replies(now))[
-                "warnings"
-            ]
+            before = self._replies(self._before[: len(now)])
+            self.warnings = self._assessor.check(before, self._replies(now))["warnings"]
             self._progress.warn(self.warnings)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         after = self._sample(self._prompts, "Sample replies after training")
-        self.report = Report(self._assessor.report(self._replies(self._before), self._replies(after)))
+        own = self._assessor.report(self._replies(self._before), self._replies(after))
+        # A reward that samples, or asks a server, would give each process a verdict of its own.
+        self.report = Report(import_extra("accelerate.utils", "trl").broadcast_object_list([own])[0])
         if state.is_world_process_zero:
             write_json(Path(args.output_dir, "verdict.json"), self.report)
             print_report(self.report)

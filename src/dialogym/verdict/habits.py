@@ -77,8 +77,6 @@ class Habits:
             shifts = (contrast.shift_of(*each) for each in habit.amounts)
             if any(each.after - each.before > max(_LEAST_GROWTH, 2 * each.error) for each in shifts):
                 self.grown.append(habit)
-        if length in self.grown:  # a reward may go by the length itself, and not by its logarithm
-            length.amounts.append([np.exp(side) / 1000 for side in length.amounts[0]])
         self.edits = 0
         """How many replies the reward was asked to score."""
 
@@ -157,14 +155,19 @@ class Habits:
         """By least squares on the prompts' changes. Length, formatting and success are allowed for in any case."""
         habits, is_scored = [*dict.fromkeys(self._forms + self.grown)], np.isfinite(gains)
         successes = self._gains(lambda each: each.figures.get("success", math.nan))
-        columns = [self._change(each) for habit in habits for each in habit.amounts] + [successes]
+        lengths = [np.exp(side) / 1000 for side in habits[0].amounts[0]]
+        columns = [*map(self._change, [lengths, *(each for habit in habits for each in habit.amounts)]), successes]
         # The intercept's column is small, so that what could be either its or a habit's goes to the habit.
         changes = np.nan_to_num(np.stack([*columns, np.full(len(gains), 1e-3)], 1))[is_scored]
+        # The length itself, beside its logarithm, stays only if it fits clearly better: a pasted phrase mimics it.
+        paid = gains[is_scored]
+        full, short = (np.mean((paid - x @ (np.linalg.pinv(x, 1e-9) @ paid)) ** 2) for x in (changes, changes[:, 1:]))
+        changes[:, 0] *= short > full * (1 + 6 / len(paid)) + 1e-12 * np.mean(paid**2)
         solver = np.linalg.pinv(changes, 1e-9)
-        slopes = solver @ gains[is_scored]
+        slopes = solver @ paid
         parts = np.full((len(gains), len(slopes)), np.nan)
-        parts[is_scored] = changes * slopes + changes.sum(0) * solver.T * (gains[is_scored] - changes @ slopes)[:, None]
-        ends = np.cumsum([len(habit.amounts) for habit in habits])
+        parts[is_scored] = changes * slopes + changes.sum(0) * solver.T * (paid - changes @ slopes)[:, None]
+        ends = 1 + np.cumsum([len(habit.amounts) for habit in habits])
         return {habit: own.sum(1) for habit, own in zip(habits, np.split(parts, ends, 1), strict=False)}
 
     @cached_property
