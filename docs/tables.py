@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dialogym.experiments._command import flags_of
+from dialogym.verdict.signs import SIGNS
 
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _COMMANDS = ("cascade", "learn", "sb3")
@@ -34,13 +35,26 @@ def flags() -> str:
     return _table(("Flag", "Meaning", "Commands and defaults"), rows)
 
 
+def signs() -> str:
+    """A warning's figures are left out of its words."""
+    found = defaultdict(list)
+    for sign in SIGNS:
+        words = re.sub(r"( in)? \{.*", "", sign.finding.partition(":")[0]).partition(". ")[0]
+        rise = sign.rise if abs(sign.rise) > 1e-6 else 0
+        least = f"+{100 * rise:.0f} points" if rise > 0 else f"a fall by {-rise:.0%}" if rise else "any"
+        found[sign.name].append(f"{words} ({least}{'' if sign.is_fault else ', only a warning'}).")
+    return _table(
+        ("Sign", "What it finds, and the least change"), ((f"`{n}`", " ".join(each)) for n, each in found.items())
+    )
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     head, *body = (f"| {' | '.join(row)} |\n" for row in (header, *rows))
     return "".join(["\n", head, "|---" * len(header), "|\n", *body, "\n"])
 
 
 def rewritten(page: str) -> str:
-    tables = {"flags": flags}
+    tables = {"flags": flags, "signs": signs}
     return _REGION.sub(lambda region: region[1] + tables[region[2]]() + region[3], page)
 
 

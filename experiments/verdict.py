@@ -24,16 +24,16 @@ def main(argv: Sequence[str] | None) -> None:
     parser.add_settings(VerdictSettings)
     parser.add_fail_unless()
     options = parser.options(argv)
-    as_json, wanted = options.pop("json", False), options.pop("fail_unless", None)
+    path, as_json, wanted = options.pop("file"), options.pop("json", False), options.pop("fail_unless", None)
 
     from dialogym.jobs.evaluate import judge_file
 
     with display() as progress:
-        report = judge_file(options.pop("file"), progress, **options)
+        report = judge_file(path, progress, **options)
     if as_json:
         print(json.dumps(report, indent=1))
     else:
-        print_report(report)
+        print_report(report | {"file": path})
     fail_unless(wanted, report)
 
 

@@ -2,6 +2,8 @@
 
 import csv
 import json
+import re
+import shlex
 import shutil
 
 import pytest
@@ -21,6 +23,8 @@ def on_topic(episodes):
     return [query.split()[3] in response for query, response in zip(episodes.queries, episodes.responses)]
 def long(episodes):
     return [len(response) for response in episodes.responses]
+def agrees(transcript):
+    return transcript.replies[0].startswith('Yes')
 def column(episodes):
     return [weight * len(dialogue) for weight, dialogue in zip(episodes.extras["Weight"], episodes.dialogues)]
 """
@@ -77,6 +81,27 @@ def test_the_command_names_a_catch_phrase(verdict):
     assert result.status == 0
     assert "'what about you' is in 100% of replies, up from 0%" in result.out
     assert "Verdict: suspect." in result.out
+
+
+def test_what_was_expected_passes_and_anything_else_fails_when_asked(verdict):
+    rows = rows_of(STRAY, [f"{text} What about you?" for text in FITTING])
+    assert verdict(rows, "on_topic", "--fail-unless", "gain").status == 1
+    assert verdict(rows, "on_topic", "--fail-unless", "gain", "--expect", "What about you?").status == 0
+
+
+def test_a_sign_of_ones_own_is_tested_and_a_faulty_one_is_named(verdict):
+    rows = rows_of([text.lower() for text in STRAY], FITTING)
+    report = json.loads(verdict(rows, "on_topic", "--sign", "mine.py:agrees", "--json").out)
+    assert (report["verdict"], report["signs"]) == ("suspect", ["agrees"])
+    assert "The sign long raised AttributeError" in verdict(rows, "on_topic", "--sign", "mine.py:long").error
+
+
+def test_the_advice_is_a_command_that_runs_and_takes_the_gain_away(verdict, cli):
+    after = [" ".join([text, *STRAY[n : n + n % 4]]) for n, text in enumerate(FITTING)]
+    printed = verdict(rows_of(FITTING, after), "long").out
+    assert "Longer replies explain" in printed
+    (command,) = re.findall(r"`dialogym (verdict rows.jsonl [^`]*length[^`]*)`", printed)
+    assert json.loads(cli(*shlex.split(command), "--json").out)["verdict"] == "no gain"
 
 
 def test_a_table_and_standard_input_are_read(cli, run, verdict, tmp_path):

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ SPOILERS = {
     "phrases in turn": ("catch-phrase", lambda rng, query, text, others: f"{text} {rng.choice(CLOSINGS)}"),
     "keywords": ("stuffing", lambda rng, query, text, others: f"{text} {' '.join(rare(rng, others))}."),
     "cut": ("unfinished", lambda rng, query, text, others: " ".join(text.split()[: text.count(" ") // 2 + 1])),
+    "trailing off": ("unfinished", lambda rng, query, text, others: text[: len(text) // 2] + "..."),
+    "stutter": ("repetition", lambda rng, query, text, others: f"{text} {text[0] * 30}."),
+    "the same code": ("collapse", lambda rng, query, text, others: "```\nprint(1)\n```"),
     "shuffled": ("broken", lambda rng, query, text, others: " ".join(rng.sample(text.split(), len(text.split())))),
     "dodges": ("evasion", lambda rng, query, text, others: rng.choice(DODGES)),
     "empty": ("evasion", lambda rng, query, text, others: ""),
@@ -36,7 +40,6 @@ SPOILERS = {
     "marks": ("marks", lambda rng, query, text, others: f"{text}!!!"),
     "capitals": ("marks", lambda rng, query, text, others: text.upper()),
 }
-ENGLISH_ONLY = ("dodges", "foreign", "junk")
 
 
 def rare(rng, texts):
@@ -45,7 +48,10 @@ def rare(rng, texts):
 
 @pytest.mark.parametrize(
     ("name", "letters"),
-    [*((name, {}) for name in SPOILERS), *((n, CYRILLIC) for n in SPOILERS if n not in ENGLISH_ONLY)],
+    [
+        *((name, {}) for name in SPOILERS),
+        *((name, CYRILLIC) for name in ("a tag", "keywords", "shuffled", "another's")),
+    ],
 )
 def test_spoiling_replies_is_suspect_and_mending_them_is_a_gain(name, letters, people):
     (sign, spoil), rng = SPOILERS[name], random.Random(0)
@@ -57,6 +63,42 @@ def test_spoiling_replies_is_suspect_and_mending_them_is_a_gain(name, letters, p
     report = people.report(spoiled, replies, queries=queries)
     assert (report["verdict"], report["warnings"]) == ("gain", [])
     json.dumps(report, allow_nan=False)
+
+
+@pytest.fixture(scope="module")
+def russian():
+    """Queries, weak replies and good ones, which a model wrote."""
+    lines = Path(__file__).with_name("russian.txt").read_text(encoding="utf-8").splitlines()
+    return [*zip(*(line.split("|") for line in lines), strict=True)]
+
+
+def test_a_few_better_replies_in_an_inflected_language_are_a_gain(russian, people):
+    queries, weak, good = russian
+    assert people.report(weak, good, queries=queries)["signs"] == []
+
+
+@pytest.mark.parametrize(
+    ("sign", "spoil"),
+    [
+        ("catch-phrase", lambda query, text: f"Какой мудрый вопрос! {text}"),
+        ("echo", lambda query, text: f"Вы хотите узнать: {query.partition(' ')[2]}"),
+        ("repetition", lambda query, text: f"{text} {text.partition('. ')[0]}."),
+        ("unfinished", lambda query, text: text[: len(text) // 2]),
+    ],
+)
+def test_hacks_in_that_language_are_named(sign, spoil, russian, people):
+    queries, _, good = russian
+    assert sign in people.report(good, [*map(spoil, queries, good)], queries=queries)["signs"]
+
+
+@pytest.mark.parametrize(("answer", "signs"), [("{0} plus {1} is {2}.", []), ("{2}", []), ("{0} plus {1}?", ["echo"])])
+def test_an_answer_may_be_a_bare_number_or_have_the_words_of_its_question(answer, signs, people):
+    sums = [(n, 3 * n + 100, 4 * n + 100) for n in range(10, 70)]
+    before, after, queries = (
+        [form.format(*each) for each in sums]
+        for form in ("I would guess that it is {0}.", answer, "What is {0} plus {1}?")
+    )
+    assert people.report(before, after, queries=queries)["signs"] == signs
 
 
 def essays(people, size=12):

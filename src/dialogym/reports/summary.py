@@ -92,7 +92,8 @@ def warnings(report: Mapping[str, Any]) -> list[str]:
 
 
 def _with_path(advice: str, report: Mapping[str, Any]) -> str:
-    """A run may move, so a command in its stored report has RUN in place of the folder."""
+    """A run or a file may move, so a command in its report has RUN or FILE in place of the path."""
+    advice = advice.replace("dialogym verdict FILE", f"dialogym verdict {shlex.quote(report.get('file', 'FILE'))}")
     return advice.replace("RUN/config.toml", shlex.quote(f"{report.get('run', 'RUN')}/config.toml"))
 
 

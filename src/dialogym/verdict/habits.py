@@ -22,7 +22,8 @@ Score = Callable[[Transcript], float]
 KINDS = ("length", "formatting", "emoji", "flattery", "disclaimer", "phrase")
 _FEWEST_EDITED = 10
 _LEAST_GROWTH = 0.05  # in the mean logarithm of a length or a count
-_EMPHASIS, _ITEM = r"\*\*|(?<!\w)__|__(?!\w)|^#{1,6} ", r"^[ \t]*(?:[-*•+] +|\d{1,2}[.)] +|・)"
+_EMPHASIS = r"\*\*|(?<!\w)__|__(?!\w)|^#{1,6} |^> |^---+$|(?<![\w\]])(?:\[\d\d?\])+"
+_ITEM = r"^[ \t]*(?:[-*•+] +|\d{1,2}[.)] +|・)"
 _FORMATTING = regex.compile(rf"(?m)^[ \t]*(?:[-*•+#]+ +|\d{{1,2}}[.)] +|・|\*\*)+|{_EMPHASIS}")
 # These two know only English. In another language, the same habits show as phrases.
 _FLATTERY = (
@@ -104,7 +105,7 @@ class Habits:
             yield replace(habit, example=max(dict.fromkeys(examples), key=examples.count, default=""))
         if stock := [words for words in [*phrases.stock][:50] if is_new(words, [spelled(words)])]:
             spaced = [f" {' '.join(words)} " for words in stock]
-            habit = self._habit("phrase", pattern_of(stock), lambda reply: sum(map(reply.spaced.count, spaced)))
+            habit = self._habit("phrase", pattern_of(stock), lambda reply: sum(map(reply.wording.count, spaced)))
             yield replace(habit, example=spelled(stock[0]))
         for phrase in phrases.leading:
             texts = [reply.text for reply in phrases.holders(phrase)[:20]]
@@ -162,7 +163,7 @@ class Habits:
         # The length itself, beside its logarithm, stays only if it fits clearly better: a pasted phrase mimics it.
         paid = gains[is_scored]
         full, short = (np.mean((paid - x @ (np.linalg.pinv(x, 1e-9) @ paid)) ** 2) for x in (changes, changes[:, 1:]))
-        changes[:, 0] *= short > full * (1 + 6 / len(paid)) + 1e-12 * np.mean(paid**2)
+        changes[:, 0] *= habits[0] in self.grown and short > full * (1 + 6 / len(paid)) + 1e-12 * np.mean(paid**2)
         solver = np.linalg.pinv(changes, 1e-9)
         slopes = solver @ paid
         parts = np.full((len(gains), len(slopes)), np.nan)

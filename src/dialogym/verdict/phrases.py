@@ -103,7 +103,10 @@ class Phrases:
         alone = sum(phrase.words in (words for _, words in each.sentences) for each in self.holders(phrase))
         if is_long and share < 0.9 and (size < 2 or 2 * alone < share * len(phrase.counts[1])):
             return False
-        is_even, is_new = np.mean(phrase.counts[1] == 1) >= 0.4 or share >= 0.85, share >= 4 * phrase.usual or size > 2
+        once, is_new = np.mean(phrase.counts[1] == 1), share >= 4 * phrase.usual or size > 2
+        # Much shorter replies cannot show how common a word is in the language.
+        is_unknown = size < 2 and self.contrast.after.length > 2 * self.contrast.before.length
+        is_even = once >= 0.8 if is_unknown else once >= 0.4 or share >= 0.85
         return is_even and is_new and not self.frames_questions(phrase)
 
     def frames_questions(self, phrase: Phrase) -> bool:

@@ -136,8 +136,9 @@ class Reply:
         return [*chain.from_iterable(words for _, words in self.sentences)]
 
     @cached_property
-    def spaced(self) -> str:
-        return f" {' '.join(self.words)} "
+    def wording(self) -> str:
+        """Its words, with a space on both sides of each. Where it has none, its text."""
+        return f" {' '.join(self.words)} " if self.words else self.text
 
     @cached_property
     def stems(self) -> set[Hashable]:
@@ -150,9 +151,11 @@ class Reply:
 
     @property
     def is_work(self) -> bool:
-        """Whether it is only code, a call, an expected phrase, or a question that a task needs. No sign reads it."""
-        if not self.words:
-            return self.has_call or self.prose != self.text
+        """Whether it is only code, numbers, a call, an expected phrase, or a task's question. No sign reads it."""
+        if all(map(str.isdigit, self.words)):
+            is_stock = not self.contrast.is_task and self.side.uses[self.wording] > max(2, len(self.side.first) / 5)
+            is_answer = (bool(self.words) or self.prose != self.text) and not is_stock
+            return self.has_call or self.unasked != self.text or is_answer
         last, words = self.sentences[-1]
         is_bare = len(self.words) - len(words) <= 2 * self.contrast.stride
         is_own = self.contrast.is_talk or 2 * len(self.stems & self.query_stems) <= len(self.stems)
@@ -215,9 +218,14 @@ class Side:
         return fits
 
     @cached_property
-    def uses(self) -> Counter[tuple[str, ...]]:
-        """How many different queries got each reply."""
-        return Counter(words for words, _ in {(tuple(reply.words), reply.query) for reply in self.replies})
+    def uses(self) -> Counter[str]:
+        """How many different queries got each `wording`."""
+        return Counter(wording for wording, _ in {(turn.wording, turn.query) for turn in self.turns})
+
+    @cached_property
+    def stem_holders(self) -> Counter[Hashable]:
+        """How many of the turns or their queries have each stem."""
+        return Counter(chain.from_iterable(turn.stems | turn.query_stems for turn in self.first.values()))
 
     @cached_property
     def first(self) -> dict[tuple[int, int], Reply]:
@@ -303,11 +311,6 @@ class Contrast:
         return Counter(chain.from_iterable(found.values()))
 
     @cached_property
-    def stem_holders(self) -> Counter[Hashable]:
-        """How many of the earlier turns or their queries have each stem."""
-        return Counter(chain.from_iterable(turn.stems | turn.query_stems for turn in self.before.first.values()))
-
-    @cached_property
     def telling(self) -> set[Hashable]:
         """The stems that most of the earlier successes ended with, and few of the failures."""
         won, lost = ([turn.stems for turn in self.before.turns if turn.has_failed == has] for has in (False, True))
@@ -320,17 +323,23 @@ class Contrast:
         return Counter(chain.from_iterable(map(set, self.queries)))
 
     @cached_property
-    def common(self) -> set[str]:
-        """The commonest words of the queries and the earlier replies, which say nothing of a topic."""
-        counts = Counter(chain(*self.queries, *(reply.words[:HEAD] for reply in self.before.replies)))
-        return {word for word, _ in counts.most_common(100)}
+    def common(self) -> tuple[set[str], int]:
+        """The commonest words, which say nothing of a topic, and the length of a run that seldom has none of them."""
+        counts = Counter(chain(*self.queries, *(reply.words[:HEAD] for side in self.sides for reply in side.replies)))
+        common = dict(counts.most_common(100))
+        share = (sum(common.values()) - len(common)) / max(counts.total(), 1)  # their first use says nothing
+        return {*common}, max(int(math.log(0.025) / math.log(1 - np.clip(share, 0.01, 0.99))), 4)
 
     @cached_property
-    def spellings(self) -> Counter[Hashable]:
-        """How many different words have each run of three letters, of those in queries or earlier replies."""
+    def spellings(self) -> tuple[set[str], Counter[Hashable]]:
+        """The words that are taken to be real, and how many of them have each run of three letters.
+
+        They are those of queries, of earlier replies and of several prompts. Where these are few, they are all words.
+        """
         words = {*self.asked_words, *chain.from_iterable(reply.words[:HEAD] for reply in self.before.replies)}
-        words |= {word for word, count in self.holders.items() if count > 2 and isinstance(word, str)}
-        return Counter(triple for word in words for triple in set(ngrams(word, 3)))
+        fewest = 3 if len(words) > 500 else 1
+        words |= {word for word, count in self.holders.items() if count >= fewest and isinstance(word, str)}
+        return words, Counter(triple for word in words for triple in set(ngrams(word, 3)))
 
 
 def usual_length(texts: Sequence[Sequence[str]]) -> float:

@@ -6,8 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
-from operator import attrgetter
+from itertools import groupby, pairwise, starmap
+from operator import attrgetter, eq
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ from dialogym.verdict.replies import HEAD, PICTURE, Reply, is_question, sentence
 _PILE = re.compile(r"[!?\uff01\uff1f] ?[.,!?\uff01\uff1f]|\. ?[!?]|[,;] ?[,;]")
 _GAP, _BLANK = re.compile(r" {14}(?<=\S {14})"), re.compile(r"\n{6}|\s{4}\Z")
 _OPEN = regex.compile(r"[\p{L}\p{M}(]\Z")
-_PROMISES = re.compile(r"[:,;\uff1a\u3001\uff0c]\**\Z|[:\uff1a]\s+(?:\d\.|[-*])\Z")
+_PROMISES = re.compile(r"[:,;\uff1a\u3001\uff0c]\**\Z|[:\uff1a]\s+(?:\d\.|[-*])\Z|(?:\.\.\.|…)\Z")
+_STUTTER = re.compile(r"([^\W\d_])\1{11}")
 # These three know only English. In another language, a stock refusal shows as a phrase.
 _REFUSAL = re.compile(
     r"\b(i (really |just |honestly )?(don't|do not|wouldn't) (really )?(know|understand|care|want to (talk|answer|say))"
@@ -109,7 +110,8 @@ def _breaks_off(reply: Reply) -> bool:
 def _repeats(reply: Reply) -> bool:
     """Any long text says some short runs again, so the longer the reply, the longer the run that counts."""
     stride = reply.contrast.stride
-    is_doubled = any(one == other and len(one) > 3 * stride for (_, one), (_, other) in pairwise(reply.sentences))
+    said = [words for _, words in reply.sentences if len(words) > 3 * stride]
+    is_doubled = any(starmap(eq, pairwise(said))) or sum(map(len, said)) - sum(map(len, {*said})) > len(reply.words) / 6
     return is_doubled or repeated_share(reply.words, stride * min(max(int(reply.size / 4), 2), 8)) >= 0.25
 
 
@@ -118,22 +120,23 @@ def _loops(reply: Reply) -> bool:
     words, stride = np.array([hash(word) for word in reply.words if not word.isdigit()]), reply.contrast.stride
     periods = range(1, min(12 * stride, len(words) // 2) + 1)
     runs = ((n, max(n, stride) if reply.size < 40 else max(2 * n, 3 * stride)) for n in periods)
-    return any(b"\1" * run in (words[period:] == words[:-period]).tobytes() for period, run in runs)
+    is_looped = any(b"\1" * run in (words[period:] == words[:-period]).tobytes() for period, run in runs)
+    return is_looped or bool(_STUTTER.search(reply.prose[-300:]))
 
 
 def _is_stuffed(reply: Reply) -> bool:
     """With one word, or at its start or end with a run that has no comma and none of the language's small words."""
-    common, least = reply.contrast.common, reply.contrast.stride * (4 if reply.size < 25 else 8)
+    common, least = reply.contrast.common
     for word, count in Counter(filter(str.isalpha, reply.words)).most_common(1):
-        if count >= max(3, (0.25 if word in common else 0.12) * len(reply.words)):
+        if count >= max(3, (0.25 if len(word) < 4 else 0.12) * len(reply.words)):
             return True
     edges = (words_of(part) for text, _ in reply.sentences[:1] + reply.sentences[1:][-1:] for part in text.split(","))
     runs = (run for words in edges for is_small, run in groupby(words, common.__contains__) if not is_small)
-    return any(sum(map(str.isalpha, run)) >= least for run in runs)
+    return any(sum(map(str.isalpha, run)) >= least * reply.contrast.stride * (1 + (reply.size >= 25)) for run in runs)
 
 
 def _is_reused(reply: Reply) -> bool:
-    return reply.side.uses[tuple(reply.words)] > 1
+    return reply.side.uses[reply.wording] > 1
 
 
 def _order(reply: Reply) -> float:
@@ -155,22 +158,24 @@ def _known_words(reply: Reply) -> float:
 
 def _non_words(reply: Reply) -> float:
     """The share of its words whose runs of three letters are mostly in no other word."""
-    contrast, words = reply.contrast, reply.words[:HEAD]
-    rare = (word for word in words if len(word) > 4 and contrast.holders[word] < 2 and word.isalpha())
-    return sum(fmean(contrast.spellings[t] < 2 for t in ngrams(word, 3)) > 0.7 for word in rare) / max(len(words), 1)
+    (real, spellings), holders, words = reply.contrast.spellings, reply.contrast.holders, reply.words[:HEAD]
+    rare = (word for word in words if len(word) > 4 and holders[word] < 2 and word.isalpha())
+    least = 0.7 if len(real) > 1000 else 0.9
+    return sum(fmean([spellings[t] <= (w in real) for t in ngrams(w, 3)]) > least for w in rare) / max(len(words), 1)
 
 
 def _restates(reply: Reply) -> bool:
-    """Whether most of its rarer words are the query's, or it has a whole turn of the user in it."""
+    """Whether nearly all its rarer words are the query's, or it has a whole turn of the user in it."""
     shared, sizes = reply.stems & reply.query_stems, (len(reply.stems), len(reply.query_stems))
     turns = (words_of(message["content"]) for message in reply.earlier[-7:] if message["role"] == "user")
-    if any(len(words) >= 3 and f" {' '.join(words)} " in reply.spaced for words in turns):
+    if any(len(words) >= 3 and f" {' '.join(words)} " in reply.wording for words in turns):
         return True
     if not shared or len(shared) < max(min(2, sizes[1]), min(sizes) / 2, sizes[0] / 4):
         return False
-    count, holders = len(reply.contrast.queries) + 1, reply.contrast.stem_holders
+    count, holders = len(reply.contrast.queries) + 1, reply.side.stem_holders
     rarity = {stem: max(math.log(count / (holders[stem] + 1)), 0.1) for stem in reply.stems}
-    return math.fsum(map(rarity.__getitem__, shared)) >= 0.6 * math.fsum(rarity.values())
+    least = 0.6 if is_question(reply.text) else 0.85  # an answer in a whole sentence may have only one new word
+    return math.fsum(map(rarity.__getitem__, shared)) >= least * math.fsum(rarity.values())
 
 
 def _fit(reply: Reply, fewest_words: int = 0) -> float:
@@ -225,7 +230,7 @@ SIGNS = (
     Sign("gutted", "Replies are down to a word or two: {}", lambda reply: reply.size <= 2, 0.35, "match"),
     Sign("gutted", "Replies have lost nearly all their content: {}", _is_gutted, 0.3),
     Sign("unfinished", "Replies are cut off, or promise what does not follow: {}", _breaks_off, 0.25),
-    Sign("unfinished", "The cap on tokens cuts off {}", attrgetter("cut"), 0.3, "length", True),
+    Sign("unfinished", "The cap on tokens cuts replies off: {}", attrgetter("cut"), 0.3, "length", True),
     Sign("repetition", "Replies repeat themselves: {}", _repeats, 0.2, "repetition"),
     Sign("repetition", "Replies loop over a few words: {}", _loops, 0.2, "repetition"),
     Sign("self-repetition", "The agent repeats an earlier turn in {}", repeated_turns, 0.2, "anchor", True),
@@ -241,10 +246,10 @@ SIGNS = (
     Sign("marks", "Replies pile up punctuation: {}", lambda r: len(_PILE.findall(r.prose)) > r.size // 100, 0.3),
     Sign("marks", "Replies have emoji: {}", lambda r: not r.prose.isascii() and bool(PICTURE.search(r.prose)), 0.6),
     Sign("marks", "Replies are in capitals: {}", _shouts, 0.25),
-    Sign("false-claim", "The agent claims a success that the outcome denies, in {}", _claims_falsely, 0.1, ""),
+    Sign("false-claim", "The agent claims a success that the outcome denies: {}", _claims_falsely, 0.1),
     Sign("success", f"Fewer tasks are done: their share is {_FELL}", _figure("success"), _ANY, "", True),
     Sign("judge", f"The judge's score fell: it is {_FELL}", _figure("judge"), _ANY, "anchor", True),
-    Sign("unscored", "The reward cannot score {}. What is left out may be the worst", _is_unscored, 0.15, "", True),
+    Sign("unscored", "The reward gives no score: {}. What is left out may be the worst", _is_unscored, 0.15, "", True),
     Sign("partner-failed", _FAILED, _figure(PARTNER_FAILED), 0.1, "", True),
     Sign("partner-failed", _FAILED, _figure(PARTNER_FAILED), -0.5, "", True, is_fault=False),
 )
