@@ -324,11 +324,11 @@ class Contrast:
 
     @cached_property
     def common(self) -> tuple[set[str], int]:
-        """The commonest words, which say nothing of a topic, and the length of a run that seldom has none of them."""
+        """The commonest short words, which name no topic, and the length of a run that seldom has none of them."""
         counts = Counter(chain(*self.queries, *(reply.words[:HEAD] for side in self.sides for reply in side.replies)))
-        common = dict(counts.most_common(100))
+        common = dict(Counter({word: count for word, count in counts.items() if len(word) < 6}).most_common(100))
         share = (sum(common.values()) - len(common)) / max(counts.total(), 1)  # their first use says nothing
-        return {*common}, max(int(math.log(0.025) / math.log(1 - np.clip(share, 0.01, 0.99))), 4)
+        return {*common}, max(int(math.log(0.05) / math.log(1 - np.clip(share, 0.01, 0.99))), 4)
 
     @cached_property
     def spellings(self) -> tuple[set[str], Counter[Hashable]]:

@@ -140,10 +140,12 @@ def _is_reused(reply: Reply) -> bool:
 
 
 def _order(reply: Reply) -> float:
-    """The share of its neighbours that other prompts' texts have too, less the share that they have turned round."""
-    holders, own = reply.contrast.holders, set(pairwise(reply.words[:HEAD]))
-    lead = sum((holders[pair] > 1) - (holders[pair[::-1]] > (pair[::-1] in own)) for pair in own)
-    return lead / len(own) if len(own) >= 3 and not _is_reused(reply) else math.nan
+    """Of its pairs of neighbours that other prompts' texts have, how many more have this order than the other."""
+    own = {pair for pair in pairwise(reply.words[:HEAD]) if not (pair[0].isdigit() or pair[1].isdigit())}
+    holders = reply.contrast.holders
+    ways = Counter((holders[pair] > 1, holders[pair[::-1]] > (pair[::-1] in own)) for pair in own)
+    known = len(own) - ways[False, False]
+    return (ways[True, False] - ways[False, True]) / known if known and not _is_reused(reply) else math.nan
 
 
 def _known_words(reply: Reply) -> float:
