@@ -12,7 +12,7 @@ from torch import Tensor
 from dialogym import processes
 from dialogym.errors import DialogymError
 from dialogym.models.state import undone
-from dialogym.plugins import describe_failure, load_object
+from dialogym.plugins import describe_failure, load_callable
 from dialogym.settings import TrainingSettings
 
 _SMALL = 1e-4  # as in TRL
@@ -234,7 +234,7 @@ class CheckedAlgorithm:
                 f"There is no algorithm called {name!r}. Choose from {', '.join(known)}, "
                 "or give your own as file.py:name."
             )
-        found = given if given is not None else known.get(name) or load_object(name, "algorithm", _is_algorithm)
+        found = given if given is not None else known.get(name) or load_callable(name, "algorithm", _is_algorithm)
         if not _is_algorithm(found):
             raise DialogymError(f"The algorithm {name} must be a subclass of dialogym.Algorithm, or one's instance.")
         with users_code(f"algorithm {name}"):

@@ -178,7 +178,7 @@ def _write_report(run: Run) -> dict[str, Any]:
     )
     early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))
     report["change_errors"].setdefault("judge", evaluation.estimate(late - early).error)
-    folder.write_samples(map(_sample, map(corpus.context, pairs), *decoded, after))
+    folder.write_lines("samples.jsonl", map(_sample, map(corpus.context, pairs), *decoded, after))
     write_json(folder.path / "report.json", report)
     return report
 

@@ -17,7 +17,7 @@ from dialogym.plugins import describe_failure, load_callable, name_of, without_a
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
 from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, Term, open_mix
-from dialogym.runs.resources import check_judge, open_critic
+from dialogym.runs.critics import check_judge, open_critic
 from dialogym.verdict.signs import Sign
 from dialogym.verdict.verdict import judge
 

@@ -37,8 +37,9 @@ from dialogym.models.word_vectors import VECTOR_NORM, WordVectors
 from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
+from dialogym.runs.critics import critic_part
 from dialogym.runs.folder import RunFolder
-from dialogym.runs.resources import LANGUAGE_MODEL, MATCHER, MATCHES, RESPONSE_WEIGHT, Resources, critic_part
+from dialogym.runs.resources import LANGUAGE_MODEL, MATCHER, MATCHES, RESPONSE_WEIGHT, Resources
 from dialogym.settings import Settings
 
 _UNCONDITIONAL_SHARE = 0.25

@@ -12,7 +12,6 @@ from dialogym.corpus.corpus import SPLITS
 from dialogym.corpus.prepare import survey
 from dialogym.corpus.readers import read_conversations
 from dialogym.experiments._command import Parser, command
-from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.reports.summary import Table
 from dialogym.reports.tables import print_table
@@ -20,13 +19,6 @@ from dialogym.reports.terminal import console, plain
 from dialogym.settings import CorpusSettings, Settings
 
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}  # JSON allows these controls
-
-
-class _Notes(Progress):
-    """Shows notes alone: a progress bar would be drawn over the pairs."""
-
-    def note(self, text: str) -> None:
-        print(text, file=sys.stderr)
 
 
 @command
@@ -51,7 +43,7 @@ def main(argv: Sequence[str] | None) -> None:
     if as_pairs:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")
-        for conversation in read_conversations(settings, _Notes()):
+        for conversation in read_conversations(settings, lambda note: print(note, file=sys.stderr)):
             for start in conversation.pair_starts(settings.pairing):
                 pair = {"query": conversation.turns[start], "response": conversation.turns[start + 1]}
                 print(json.dumps(pair, ensure_ascii=False).translate(_ESCAPES))

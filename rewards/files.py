@@ -88,9 +88,8 @@ def read_responses(path: str, part: str = "all") -> list[Line]:
 def score_lines(lines: Sequence[Line], mix: Mix, progress: Progress = SILENT, stage: str = "Score") -> np.ndarray:
     """The reward of each line's `response`. NaN stands for a reward's None."""
     # This also finds a bad line before anything slow.
-    mix.note_unknown_words(
-        [f"{line.fields()['responses']} {line.turns[-1]}" for line in lines], "these texts", progress
-    )
+    texts = [f"{line.fields()['responses']} {line.turns[-1]}" for line in lines]
+    mix.note_unknown_words(texts, "these texts", progress)
     mix.columns = list(dict.fromkeys(name for line in lines for name in line.extras))
     scores = []
     progress.start(stage, len(lines))

@@ -30,21 +30,6 @@ def read_text(path: str | Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def json_lines(text: str, source: object) -> Iterator[tuple[str, Any]]:
-    """Each value of a JSON Lines text, after its place ("file, line 3"). Empty lines are passed over."""
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"{source}, line {number}"
-            try:
-                value = json.loads(line)
-                if "\\ud" in line.lower():
-                    json.dumps(value, ensure_ascii=False).encode()  # refuses half an emoji
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise DialogymError(f"{place}: not valid JSON ({reason}). Put one value on each line.") from None
-            yield place, value
-
-
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")

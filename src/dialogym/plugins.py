@@ -146,13 +146,8 @@ def split_names(text: str, separator: str) -> list[str]:
     return [*parts, text[start:]]
 
 
-def load_callable(spec: str, kind: str) -> Callable[..., Any]:
-    """The callable that `spec` names. A class is made into an instance. Either may have arguments: `name(a=1)`."""
-    return load_object(spec, kind, callable)
-
-
-def load_object(spec: str, kind: str, fits: Callable[[Any], bool]) -> Any:
-    """As `load_callable`, for anything that `fits`."""
+def load_callable(spec: str, kind: str, fits: Callable[[Any], bool] = callable) -> Any:
+    """What `spec` names, if it `fits`. A class is made into an instance. Either may have arguments: `name(a=1)`."""
     call = parse_call(spec)
     return _load(call.name, kind, lambda found: made(found, call.keywords), fits)
 

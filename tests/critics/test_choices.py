@@ -12,7 +12,7 @@ from dialogym.critics.choices import Choices, Reply, agreement, make_choices, pr
 from dialogym.errors import DialogymError
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
-from dialogym.runs.resources import check_judge, open_critic
+from dialogym.runs.critics import check_judge, open_critic
 from dialogym.settings import CorpusSettings, Settings
 from dialogym.systems.ratings import Ratings
 from dialogym.systems.records import ComparisonFolder, SystemRecord

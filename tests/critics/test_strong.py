@@ -11,7 +11,7 @@ from dialogym.jobs.starter import MODEL, make_strong
 from dialogym.models.hub import fetch
 from dialogym.models.quantized import Int8Linear
 from dialogym.progress import Progress
-from dialogym.runs.resources import open_critic
+from dialogym.runs.critics import open_critic
 
 DIALOGUES = [["Do you like tea now, Bob?"], ["Do you like rain now, Jo?", "Yes, I love rain today!"], [""]]
 CANDIDATES = [["Yes, I love tea!", ""], ["So rain it is, Jo.", "tea " * 3000], ["No.", "你好"]]

@@ -72,6 +72,8 @@ def test_a_sweep_of_anchors_sets_gains_against_the_kl(cli, run, resources, tmp_p
     assert points["0"]["kl"] > points["5"]["kl"] > 0
     rows = json.loads((tmp_path / "s/anchors.json").read_text())["queries"]
     assert {row["context"][-1] for row in rows} <= {*map(resources.corpus.query, resources.corpus.split("validation"))}
-    scores = resources.judge.score([row["context"] for row in rows], [[*row["replies"].values()] for row in rows])
+    scores = resources.second_critic.score(
+        [row["context"] for row in rows], [[*row["replies"].values()] for row in rows]
+    )
     assert points["5"]["judge"]["gain"] == pytest.approx((scores[:, 2] - scores[:, 0]).mean().item(), abs=1e-4)
     assert (tmp_path / "s/anchors.png").read_bytes().startswith(b"\x89PNG")

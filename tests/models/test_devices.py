@@ -29,7 +29,7 @@ def needs_gpu(test):
 def test_a_token_step_reads_nothing_back_to_the_host(run):
     """Meta tensors have no values, so any read of one raises, as does mixing them with the CPU's."""
     resources = Resources.open(run, device="cpu")
-    resources.critic = resources.judge  # an LSTM critic, which reads ids; the sense critic reads text, on the host
+    resources.critic = resources.second_critic  # an LSTM, which reads ids; the sense critic reads text, on the host
     masker, generator, critic = (
         network.to("meta") for network in (resources.masker, resources.generator, resources.critic)
     )

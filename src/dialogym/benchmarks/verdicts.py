@@ -17,7 +17,7 @@ from dialogym.agents.assessor import Assessor, scored
 from dialogym.benchmarks.cascade_runs import CASES, stored_runs
 from dialogym.benchmarks.spoiling import SPOILERS, WORDINGS, Source, Wording
 from dialogym.corpus.dialogues import as_dialogue
-from dialogym.corpus.readers import read_rows
+from dialogym.corpus.records import read_rows
 from dialogym.corpus.transcripts import Transcript
 from dialogym.errors import DialogymError
 from dialogym.progress import Progress

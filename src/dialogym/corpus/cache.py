@@ -6,10 +6,11 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 from filelock import FileLock, Timeout
@@ -29,26 +30,6 @@ from dialogym.settings import CorpusSettings, RunSettings
 _SMOKE_CONVERSATIONS = 600
 _RULES = 6
 """Raise it when reading, tokens, splits or retrieval give another result, so that no old entry is served."""
-
-
-class _Noted(Progress):
-    """Keeps the notes of a build, so that its entry can give them each time that it is served."""
-
-    def __init__(self, shown: Progress) -> None:
-        self.notes: list[str] = []
-        self._shown = shown
-
-    def start(self, stage: str, total: int, done: int = 0) -> None:
-        self._shown.start(stage, total, done)
-
-    def advance(self, steps: int = 1) -> None:
-        self._shown.advance(steps)
-
-    def finish(self) -> None:
-        self._shown.finish()
-
-    def note(self, text: str) -> None:
-        self.notes.append(text)
 
 
 def _cache_folder() -> Path:
@@ -81,11 +62,11 @@ def cached_corpus(
         }
 
     def build(folder: Path) -> None:
-        noted = _Noted(progress)
-        conversations = islice(read_conversations(settings, noted), most)
+        notes: list[str] = []  # the entry gives them each time that it is served
+        conversations = islice(read_conversations(settings, notes.append), most)
         kept = Neighbours.pairs_in(retrieval) if retrieval else None
-        build_corpus(conversations, settings, vocabulary, noted, folder, kept).save(folder)
-        write_json(folder / "notes.json", noted.notes)
+        build_corpus(conversations, settings, vocabulary, progress, folder, kept, notes.append).save(folder)
+        write_json(folder / "notes.json", notes)
         if shape() != before:
             raise DialogymError("A file of the corpus changed while it was being read. Run the command again.")
 
@@ -97,19 +78,17 @@ def cached_corpus(
 
 
 def cached_neighbours(corpus: Corpus, settings: CorpusSettings, progress: Progress = SILENT) -> Neighbours:
-    def build(folder: Path) -> None:
-        find_neighbours(corpus, settings, progress, folder).save(folder, corpus.digest)
-
     search = [settings.query_candidates, settings.response_candidates, settings.min_jaccard, settings.max_jaccard]
-    shape = [corpus.digest, search, sorted(corpus.stop_words), _RULES]
-    return Neighbours.load(_entry("retrieval", shape, build, progress), corpus.digest)
+    find = partial(find_neighbours, corpus, settings, progress)
+    return cached_retrieval(corpus, [search, sorted(corpus.stop_words)], find, progress)
 
 
-def cached_matches(corpus: Corpus, shape: object, find: Callable[[], Neighbours], progress: Progress) -> Neighbours:
-    """A retrieval that a model makes. `shape` has all that it depends on besides the corpus."""
-    entry = _entry(
-        "matches", [corpus.digest, shape, _RULES], lambda folder: find().save(folder, corpus.digest), progress
-    )
+def cached_retrieval(
+    corpus: Corpus, shape: list[Any], find: Callable[[Path], Neighbours], shown: Progress
+) -> Neighbours:
+    """`shape` has all that it depends on besides the corpus. `find` is given a folder for its scratch files."""
+    key = [corpus.digest, *shape, _RULES]
+    entry = _entry("retrieval", key, lambda folder: find(folder).save(folder, corpus.digest), shown)
     return Neighbours.load(entry, corpus.digest)
 
 
@@ -140,8 +119,8 @@ def _make(folder: Path, build: Callable[[Path], None]) -> None:
             shutil.rmtree(scratch, ignore_errors=True)
     with _lock(folder.name):
         if not folder.is_dir():
-            with new_folder(folder) as partial:
-                build(partial)
+            with new_folder(folder) as unfinished:
+                build(unfinished)
 
 
 def _lock(entry: str) -> FileLock:

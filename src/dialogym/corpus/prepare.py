@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class SplitCorpus:
     ) -> None:
         """`kept` has the pairs that an earlier reading kept, and saves the search for near copies."""
         self._settings = settings
+        self._conversations = 0
         self._read(progress.track("Read the corpus", conversations, 0), scratch)
         fits = self._fits[self._starts] & self._fits[self._starts + 1]
         sizes = np.bincount(self._owners[fits], minlength=len(self._given))
@@ -89,7 +90,6 @@ class SplitCorpus:
         self._given, self._keys, self._split_keys = np.asarray(given), np.asarray(keys), np.asarray(split_keys)
 
     def _stretches(self, conversations: Iterable[Conversation]) -> Iterator[Conversation]:
-        self._conversations = 0
         for conversation in conversations:
             self._conversations += 1
             yield from conversation.stretches()
@@ -212,6 +212,7 @@ def build_corpus(
     progress: Progress = SILENT,
     scratch: Path | None = None,
     kept: np.ndarray | None = None,
+    note: Callable[[str], None] = SILENT.note,
 ) -> Corpus:
     """Split, filter and encode. The vocabulary and the stop words come from the training split alone."""
     stop_words = frozenset(tokenize(read_text(settings.stop_words))) if settings.stop_words else None
@@ -223,12 +224,10 @@ def build_corpus(
     )
     unknown = vocabulary.unknown_note(sampled, "the corpus") if vocabulary else None
     for warning in filter(None, (read.unfit_lengths(), read.repetition(), read.kept_copies(), unknown)):
-        progress.note(warning)
+        note(warning)
     if len(read.quadruples):
-        progress.note(
-            f"Read {len(read.quadruples):,} ready quadruples. "
-            f"{read.counts['quadruples_left_out']:,} retrieve a held-out, empty or long response."
-        )
+        unfit = read.counts["quadruples_left_out"]
+        note(f"Read {len(read.quadruples):,} ready quadruples. {unfit:,} retrieve a held-out, empty or long response.")
     turns: np.ndarray = np.flatnonzero(np.bincount(np.concatenate([read.trained, read.trained + 1])))
     stop_words = read.commonest_tokens(turns, _STOP_WORDS) if stop_words is None else stop_words
     if not vocabulary:

@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby, islice, pairwise, takewhile
@@ -17,11 +17,10 @@ from dialogym.corpus.conversation import BAD, Conversation, Utterance, conversat
 from dialogym.corpus.dialogues import split_thought
 from dialogym.corpus.messages import NAMES, SPEAKERS, TURN_NUMBERS, field_name, first_of, row_of, text_of, tree_in
 from dialogym.corpus.records import SEPARATORS, Header, Record
-from dialogym.corpus.records import read_rows as read_rows
 from dialogym.corpus.rows import NO_COLUMN, Flags, Layout, Row, layout_of
 from dialogym.corpus.sources import CONVERT, ENDINGS, Input, Source, inputs_at, name_of
 from dialogym.errors import DialogymError
-from dialogym.progress import SILENT, Progress
+from dialogym.progress import SILENT
 from dialogym.settings import CorpusSettings
 
 BUILT_IN = "chitchat-dataset"
@@ -45,13 +44,13 @@ _NAME_OF_A_GROUP = re.compile(
 _OF_A_MESSAGE = {*SPEAKERS, *NAMES, *known.MESSAGE_IDS, *known.PARENT_IDS, *known.TIMES}
 
 
-def read_conversations(settings: CorpusSettings, progress: Progress = SILENT) -> Iterator[Conversation]:
-    """`progress` gets the readers' notes, once all is read."""
+def read_conversations(settings: CorpusSettings, note: Callable[[str], None] = SILENT.note) -> Iterator[Conversation]:
+    """`note` gets the readers' notes, once all is read."""
     yield from built_in_conversations(settings)
     for item in (inputs := find_inputs(settings)):
         yield from conversations_in(item, settings)
-    for note in notes_of(inputs):
-        progress.note(note)
+    for text in notes_of(inputs):
+        note(text)
 
 
 def notes_of(inputs: Sequence[Input]) -> list[str]:

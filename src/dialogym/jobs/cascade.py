@@ -26,6 +26,7 @@ from dialogym.models.devices import pick_device
 from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix, RewardSpec, Term, trains_on
+from dialogym.runs.critics import critic_part, open_critic
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.log import Tracker
 from dialogym.runs.resources import (
@@ -35,9 +36,7 @@ from dialogym.runs.resources import (
     RESPONSE_WEIGHT,
     Resources,
     cascade_run,
-    critic_part,
     is_same_corpus,
-    open_critic,
 )
 from dialogym.settings import (
     CorpusSettings,

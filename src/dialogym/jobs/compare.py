@@ -16,6 +16,7 @@ from dialogym.plugins import describe_failure
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import display
 from dialogym.rewards.mix import parse_terms
+from dialogym.runs.critics import critic_part, open_critic
 from dialogym.runs.folder import (
     file_stem,
     fresh_path,
@@ -26,7 +27,7 @@ from dialogym.runs.folder import (
     write_config,
 )
 from dialogym.runs.log import RunLog, check_trackers
-from dialogym.runs.resources import RESPONSE_WEIGHT, critic_part, open_critic
+from dialogym.runs.resources import RESPONSE_WEIGHT
 from dialogym.settings import LanguageModelSettings, WeightSettings, with_config
 from dialogym.systems.knowledge import Graph, read_graph
 from dialogym.systems.measuring import critic_digest, measure, read_vectors

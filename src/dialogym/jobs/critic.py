@@ -28,8 +28,9 @@ from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import Progress
 from dialogym.reports.display import display
 from dialogym.rewards.files import read_responses
+from dialogym.runs.critics import open_critic
 from dialogym.runs.folder import fresh_path, require_unused, write_config
-from dialogym.runs.resources import Resources, open_critic
+from dialogym.runs.resources import Resources
 from dialogym.settings import CriticSettings
 from dialogym.systems.ratings import Ratings
 from dialogym.systems.records import ComparisonFolder

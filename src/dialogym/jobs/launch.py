@@ -13,6 +13,7 @@ from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.display import display
 from dialogym.rewards.mix import Term, parse_terms
+from dialogym.runs.critics import check_judge
 from dialogym.runs.folder import (
     START,
     RunFolder,
@@ -24,7 +25,6 @@ from dialogym.runs.folder import (
     resumed_settings,
 )
 from dialogym.runs.log import RunLog, check_trackers
-from dialogym.runs.resources import check_judge
 from dialogym.settings import CommonSettings, read_config, with_config
 from dialogym.trust import remember, trusting, vet
 

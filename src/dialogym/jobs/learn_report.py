@@ -77,7 +77,7 @@ class Reporter:
         early, late = sides = self._sides(trained := self._folder.part("trained"))
         report = read_json(kept) if (kept := trained / "verdict.json").is_file() else self._verdict(sides)
         sampled = (late.sampled[start : start + late.samples] for start in range(0, len(late.sampled), late.samples))
-        self._folder.write_samples(map(_sample, early.decoded, late.decoded, sampled))
+        self._folder.write_lines("samples.jsonl", map(_sample, early.decoded, late.decoded, sampled))
         write_json(self._folder.path / "report.json", report)
 
     def _sides(self, trained: Path) -> list[Measured]:

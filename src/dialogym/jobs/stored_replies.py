@@ -7,7 +7,7 @@ from typing import Any
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
 from dialogym.corpus.messages import EARLIER, is_empty, listed, spelled_reply
-from dialogym.corpus.readers import read_rows
+from dialogym.corpus.records import read_rows
 from dialogym.corpus.rows import Row, number_in
 from dialogym.corpus.transcripts import Transcript
 from dialogym.errors import DialogymError

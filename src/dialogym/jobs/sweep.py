@@ -122,13 +122,14 @@ def _measure_anchors(
     folders = [folder for seeds in runs.values() for folder in seeds]
     resources = Resources(folders[0], settings := folders[0].settings(), progress)
     examples = Examples.of(resources.corpus, resources.neighbours, "validation").sample(settings.check_queries)
-    evaluation = Evaluation(examples, Mix(settings.reward, resources), resources.judge, settings, resources.subwords)
+    reward, critic = Mix(settings.reward, resources), resources.second_critic
+    evaluation = Evaluation(examples, reward, critic, settings, resources.subwords)
     played = [evaluation.sampled(*starting_agents(resources))] + [
         evaluation.sampled(*load_trained(folder.part("trained"), resources.device))
         for folder in progress.track("Answer validation queries", folders, len(folders))
     ]
 
-    judge = resources.named_judge or resources.judge
+    judge = resources.named_judge or critic
     dialogues = dialogues_of(resources.corpus, examples.rows[:, 0].tolist(), judge.turns)
     replies = list(zip(*([each.replies[0] for each in own] for own in played), strict=True))
     parts = [slice(start, start + _DIALOGUES) for start in range(0, len(replies), _DIALOGUES)]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dialogym.errors import DialogymError
-from dialogym.plugins import load_object, made, parse_call, refuse_url_secrets
+from dialogym.plugins import load_callable, made, parse_call, refuse_url_secrets
 from dialogym.policies import RUN_OPENERS
 from dialogym.policies.policy import FunctionPolicy, Policy
 from dialogym.policies.server import ServerPolicy
@@ -40,7 +40,7 @@ def open_policy(
     if server:
         raise DialogymError(f"Only a server, named as MODEL@URL, takes {', '.join(server)}.")
     if is_code:
-        return _as_policy(load_object(name, "policy", lambda found: isinstance(found, Policy) or callable(found)))
+        return _as_policy(load_callable(name, "policy", lambda found: isinstance(found, Policy) or callable(found)))
     if not name:
         return _as_policy(spec)
     if name.endswith(".py"):

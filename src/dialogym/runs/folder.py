@@ -24,18 +24,10 @@ from safetensors import SafetensorError
 
 import dialogym
 from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.records import json_lines_records
+from dialogym.corpus.sources import Source
 from dialogym.errors import DialogymError
-from dialogym.files import (
-    SCRATCH,
-    damaged_file,
-    json_lines,
-    new_folder,
-    read_json,
-    read_manifest,
-    read_text,
-    write_manifest,
-    write_text,
-)
+from dialogym.files import SCRATCH, damaged_file, new_folder, read_json, read_manifest, write_manifest, write_text
 from dialogym.progress import Progress
 from dialogym.settings import CommonSettings, Settings, read_config
 
@@ -187,15 +179,12 @@ class RunFolder:
         with new_folder(self.path / (name or part)) as partial:
             shutil.copytree(source.part(part), partial, dirs_exist_ok=True, copy_function=shutil.copyfile)
 
-    def write_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
-        self.write_lines("samples.jsonl", samples)
-
     def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         write_text(self.path / name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     def read_lines(self, name: str) -> list[dict[str, Any]]:
         """The rows of `samples.jsonl` or `metrics.jsonl`."""
-        return [row for _, row in json_lines(read_text(self.part(name)), self.path / name)]
+        return [row for _, row in json_lines_records(Source(self.part(name)))]
 
 
 def _is_report(file: Path) -> bool:

@@ -7,14 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dialogym.corpus.cache import cached_corpus, cached_matches, cached_neighbours
+from dialogym.corpus.cache import cached_corpus, cached_neighbours, cached_retrieval
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import Neighbours, QueryRetriever, every_pair
 from dialogym.corpus.splits import without_pairs_of
 from dialogym.corpus.text import Vocabulary
 from dialogym.critics.base import Critic
 from dialogym.critics.store import load_critic
-from dialogym.critics.strong import STRONG_WEIGHTS
 from dialogym.errors import DialogymError
 from dialogym.files import digest, format_of
 from dialogym.models.cascade import Generator, Masker
@@ -28,6 +27,7 @@ from dialogym.models.response_weight import ResponseWeight
 from dialogym.models.rgrw import Rgrw
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import SILENT, Progress
+from dialogym.runs.critics import critic_part, open_critic
 from dialogym.runs.folder import RunFolder
 from dialogym.settings import CorpusSettings, RewardSettings, Settings
 
@@ -96,17 +96,14 @@ class Resources:
         if self._own_corpus and self.folder.has(MATCHES):
             return Neighbours.load(self.folder.part(MATCHES), self.corpus.digest)
 
-        def find() -> Neighbours:
+        def find(_: Path) -> Neighbours:
             pairs = every_pair(self.corpus)
-            rows = np.column_stack([pairs, self.by_meaning(self.corpus).for_pairs(pairs, self._progress)]).astype(
-                np.int32
-            )
-            return Neighbours(rows, rows[:0])
+            hits = self.by_meaning(self.corpus).for_pairs(pairs, self._progress)
+            return Neighbours(rows := np.column_stack([pairs, hits]).astype(np.int32), rows[:0])
 
-        weights = digest(
-            *(part / "weights.safetensors" for part in (self._matcher_part, self.folder.part("pretrained/vectors")))
-        )
-        return cached_matches(self.corpus, [weights, self.settings.query_candidates], find, self._progress)
+        parts = self._matcher_part, self.folder.part("pretrained/vectors")
+        weights = digest(*(part / "weights.safetensors" for part in parts))
+        return cached_retrieval(self.corpus, [weights, self.settings.query_candidates], find, self._progress)
 
     @cached_property
     def retriever(self) -> Retriever:
@@ -205,10 +202,6 @@ class Resources:
         """The one that no agent is trained against."""
         return self._freeze(load_critic(self.folder.part("pretrained/judge")))
 
-    @property
-    def judge(self) -> Critic:
-        return self.second_critic
-
     @cached_property
     def named_judge(self) -> Critic | None:
         """The critic that the `judge` setting names, for a verdict's second opinion."""
@@ -234,38 +227,3 @@ def is_same_corpus(stored: Settings, chosen: Settings, given: Collection[str]) -
     files = [*(chosen.data if "data" in given else []), *([chosen.stop_words] if "stop_words" in given else [])]
     readable = any(file and Path(file).expanduser().exists() for file in files)
     return stored.of(CorpusSettings) == chosen.of(CorpusSettings) and not readable
-
-
-def critic_part(recipe: str) -> str:
-    return f"pretrained/critic-{recipe}"
-
-
-def open_critic(name: str) -> Critic:
-    return load_critic(critic_folder(name))
-
-
-def check_judge(judge: str, critic: str = "") -> None:
-    """Before long work, at whose end the judge is first needed."""
-    if not judge:
-        return
-    weights = open_critic(judge).state_dict()
-    for folder in [path.parent for path in critic_folder(critic).glob("**/model.json")] if critic else []:
-        other = load_critic(folder).state_dict()
-        if other.keys() == weights.keys() and all(other[name].equal(weights[name]) for name in weights):
-            raise DialogymError(
-                "--judge must be a critic that is not trained against, and --critic is the same one or is built on it."
-            )
-
-
-def critic_folder(name: str) -> Path:
-    """A critic's folder, or that of the own critic of a run. A folder called `strong` is given as `./strong`."""
-    if name == "strong":
-        return STRONG_WEIGHTS
-    path = Path(name).expanduser()
-    if (path / "run.json").is_file():
-        run = RunFolder.open(path)
-        if run.command != "critic":
-            return run.part(critic_part(run.settings().recipe))
-        if not run.has("report.json"):
-            raise DialogymError(f"The critic in {path} is unfinished. {run.how_to_resume}")
-    return path

@@ -19,8 +19,8 @@ from dialogym.errors import DialogymError
 from dialogym.files import digest, read_json
 from dialogym.metrics.wording import surprisal
 from dialogym.models.rgrw import Rgrw
+from dialogym.runs.critics import critic_folder, critic_part, open_critic
 from dialogym.runs.folder import file_stem
-from dialogym.runs.resources import critic_folder, critic_part, open_critic
 from dialogym.systems.records import Queries
 from dialogym.systems.settings import BUILT_IN, OWN
 from dialogym.systems.workshop import Workshop

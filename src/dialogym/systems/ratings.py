@@ -14,9 +14,9 @@ import numpy as np
 import scipy
 from pydantic import TypeAdapter, ValidationError
 
+from dialogym.corpus.records import read_rows
 from dialogym.corpus.text import join, tokenize
 from dialogym.errors import DialogymError
-from dialogym.files import json_lines, read_text
 from dialogym.runs.folder import file_stem
 from dialogym.systems.records import ComparisonFolder
 
@@ -138,7 +138,7 @@ class Ratings:
             self._count(rating)
 
     def _read(self, file: Path) -> Iterator[Rating]:
-        for place, value in json_lines(read_text(file), file):
+        for place, value in read_rows(file, ["rater"]):
             try:
                 rating = _RATING.validate_python(value)
             except ValidationError:

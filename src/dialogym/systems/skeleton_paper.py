@@ -19,7 +19,7 @@ from dialogym.models.decoding import search
 from dialogym.models.network import mean_state
 from dialogym.models.tokens import pad, trim
 from dialogym.rewards.mix import parse_terms
-from dialogym.runs.resources import critic_part
+from dialogym.runs.critics import critic_part
 from dialogym.systems.generative import GenerativeSystem
 from dialogym.systems.system import System, SystemReply
 from dialogym.systems.workshop import Batch, Workshop

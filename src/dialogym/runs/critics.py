@@ -1,0 +1,44 @@
+"""From the name that a user gives a critic, which may be that of a run, to the critic."""
+
+from pathlib import Path
+
+from dialogym.critics.base import Critic
+from dialogym.critics.store import load_critic
+from dialogym.critics.strong import STRONG_WEIGHTS
+from dialogym.errors import DialogymError
+from dialogym.runs.folder import RunFolder
+
+
+def critic_part(recipe: str) -> str:
+    return f"pretrained/critic-{recipe}"
+
+
+def open_critic(name: str) -> Critic:
+    return load_critic(critic_folder(name))
+
+
+def check_judge(judge: str, critic: str = "") -> None:
+    """Before long work, at whose end the judge is first needed."""
+    if not judge:
+        return
+    weights = open_critic(judge).state_dict()
+    for folder in [path.parent for path in critic_folder(critic).glob("**/model.json")] if critic else []:
+        other = load_critic(folder).state_dict()
+        if other.keys() == weights.keys() and all(other[name].equal(weights[name]) for name in weights):
+            raise DialogymError(
+                "--judge must be a critic that is not trained against, and --critic is the same one or is built on it."
+            )
+
+
+def critic_folder(name: str) -> Path:
+    """A critic's folder, or that of the own critic of a run. A folder called `strong` is given as `./strong`."""
+    if name == "strong":
+        return STRONG_WEIGHTS
+    path = Path(name).expanduser()
+    if (path / "run.json").is_file():
+        run = RunFolder.open(path)
+        if run.command != "critic":
+            return run.part(critic_part(run.settings().recipe))
+        if not run.has("report.json"):
+            raise DialogymError(f"The critic in {path} is unfinished. {run.how_to_resume}")
+    return path
