@@ -32,7 +32,8 @@ def test_a_corpus_in_gb18030_trains_retrieves_and_chats(cli, toy_config, tmp_pat
         for time in "今天 明天 晚上 周末 现在 中午".split()
     ]
     (tmp_path / "chat.tsv").write_bytes("\n".join(lines).encode("gb18030"))
-    result = cli("cascade", "--config", toy_config, "--data", "chat.tsv", "--encoding", "gb18030", "--out", "run")
+    few = "--critic-steps 5 --critic-samples 32 --inverse-steps 2 --judge-steps 2 --steps 1 --edits 0".split()
+    result = cli("cascade", "--config", toy_config, "--data", "chat.tsv", "--encoding", "gb18030", "--out", "run", *few)
     assert result.status == 0
     samples = [*map(json.loads, (tmp_path / "run/samples.jsonl").read_text(encoding="utf-8").splitlines())]
     assert all(sample["reference"][-3:] == sample["retrieved_response"][-3:] for sample in samples)

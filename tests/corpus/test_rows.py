@@ -219,7 +219,7 @@ def test_the_index_that_pandas_writes_means_nothing(write):
 def test_a_rows_system_message_is_that_of_a_prompt_and_of_replies(write, system):
     file = write("a.jsonl", {"prompt": "Tea?"} | system | REPLIES)
     wanted = [[{"role": "system", "content": "Be kind."}, *said("Tea?")]]
-    assert read_prompts(file) == read_sides(file)["after"].prompts == wanted
+    assert read_prompts(file) == [each.prompt for each in read_sides(file)[1]] == wanted
 
 
 def test_a_files_reasoning_is_no_part_of_a_turn_or_a_reference(write):

@@ -22,7 +22,6 @@ import tomli_w
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
-import dialogym
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.records import json_lines_records
 from dialogym.corpus.sources import Source
@@ -32,12 +31,12 @@ from dialogym.progress import Progress
 from dialogym.settings import CommonSettings, Settings, read_config
 
 FORMAT_VERSION = 1
-STARTER = Path(dialogym.__file__).parent / "starter"
+STARTER = Path(__file__).parents[1] / "starter"
 START = "start"
 """The part of a continued run that is a copy of the earlier run's `trained`."""
 SPENT = "spent"
 """Marks the checkpoints of a stage that has ended."""
-_LIBRARIES = ("torch", "gymnasium", "numpy", "tantivy", "sacrebleu", "chitchat-dataset")
+_LIBRARIES = ("dialogym", "torch", "gymnasium", "numpy", "tantivy", "sacrebleu", "chitchat-dataset")
 _FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing")
 """The settings that shape no result, and so may change when a run is resumed."""
 
@@ -194,8 +193,7 @@ def _is_report(file: Path) -> bool:
 
 
 def write_config(path: Path, settings: CommonSettings) -> None:
-    versions = {"dialogym": dialogym.__version__, "python": platform.python_version()}
-    versions |= {name: version(name) for name in _LIBRARIES}
+    versions = {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
     write_text(path / "config.toml", tomli_w.dumps(settings.model_dump() | {"versions": versions}))
 
 
