@@ -86,19 +86,19 @@ def test_any_response_gets_a_finite_score_that_ignores_its_batch(resources, name
 
 
 def played(resources, reward, repeats=1):
-    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "test"), Mix(reward, resources))
-    core.reset(np.arange(6), core.examples.random_pairs(np.arange(6), np.linspace(0, 0.99, 6)), repeats)
-    play_masker(core, resources.masker, None)
-    play_generator(core, resources.generator, None)
-    return core
+    batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "test"), Mix(reward, resources))
+    batch.reset(np.arange(6), batch.examples.random_pairs(np.arange(6), np.linspace(0, 0.99, 6)), repeats)
+    play_masker(batch, resources.masker, None)
+    play_generator(batch, resources.generator, None)
+    return batch
 
 
 def test_ids_and_text_give_the_same_rewards(resources):
-    core = played(resources, SELF_CONTAINED)
-    episodes = core.episodes()
+    batch = played(resources, SELF_CONTAINED)
+    episodes = batch.episodes()
     fields = "contexts queries responses references random_responses skeletons retrieved_responses".split()
     as_text = Episodes(**{field: getattr(episodes, field) for field in fields})
-    torch.testing.assert_close(core.score(as_text).terms, core.score(episodes).terms, atol=1e-4, rtol=0)
+    torch.testing.assert_close(batch.score(as_text).terms, batch.score(episodes).terms, atol=1e-4, rtol=0)
 
 
 def test_a_querys_samples_share_a_random_response_that_is_not_its_own(resources):

@@ -171,7 +171,7 @@ def test_a_second_writer_is_refused(stopped):
 
 def test_a_killed_run_goes_on_after_it_is_moved_and_its_corpus_is_gone(toy, toy_config, run, tmp_path):
     corpus = shutil.copy(toy["data"][0], tmp_path)
-    options = ["--config", toy_config, "--data", corpus, "--out", tmp_path / "run", "--checkpoint-seconds", "0"]
+    options = ["--config", toy_config, "--data", corpus, "--out", tmp_path / "run", "--checkpoint-seconds", "1"]
     command = [sys.executable, "-m", "dialogym", "cascade", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}) as job:
         next(line for line in job.stderr if "Train a second critic" in line)

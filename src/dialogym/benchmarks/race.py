@@ -26,7 +26,7 @@ from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import play_held_out
 from dialogym.errors import DialogymError, import_extra
-from dialogym.files import json_lines, read_json, read_text, write_text
+from dialogym.files import read_json, read_text, write_text
 from dialogym.metrics.significance import Estimate
 from dialogym.models.causal import CausalLm, prompt
 from dialogym.models.chat import ChatModel
@@ -37,6 +37,7 @@ from dialogym.models.lora import add_lora
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.rewards.trl import to_trl
+from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources
 
 _WARM_UP = 1  # steps that are not timed
@@ -147,7 +148,7 @@ class ChatRace:
         flags = [f"--{name}={value}" for name, value in [*options.items(), *(("reward", r) for r in settings.reward)]]
         with self._progress.single("Run the other revision"):
             _call([sys.executable, "-m", "dialogym", "learn", *flags], PYTHONPATH=str(source / "src"))
-        rows = [row for _, row in json_lines(read_text(out / "metrics.jsonl"), out) if "length" in row]
+        rows = [row for row in RunFolder(out).read_lines("metrics.jsonl") if "length" in row]
         counts = [round(row["length"] * settings.batch * settings.samples) for row in rows]
         report, stored = read_json(out / "report.json"), tomllib.loads(read_text(out / "config.toml"))
         gain = {
