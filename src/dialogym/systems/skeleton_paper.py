@@ -164,7 +164,8 @@ class JointGenerator(_Editor):
 class Editvec(GenerativeSystem):
     """EditVec (Wu et al., 2019): rewrite the retrieved response, with the edit vector at every decoding step."""
 
-    name, network_type, retrieves = "editvec", EditGenerator, True
+    name, retrieves = "editvec", True
+    network_type: type[_Editor] = EditGenerator
 
     def build(self) -> Generator:
         return EditGenerator(self.workshop.settings.masker_cell, **self.sizes).initialize(self.workshop.vectors)
