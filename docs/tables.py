@@ -3,12 +3,16 @@
 A table stands between the lines `<!-- generated: NAME -->` and `<!-- end -->` of any page.
 """
 
+import io
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout, suppress
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
-from dialogym.experiments._command import flags_of
 from dialogym.verdict.signs import SIGNS
 
 _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -21,16 +25,27 @@ _USUAL = """
 """All the flags would take longer to read than the rest of the manual. `--help-all` has them."""
 
 
+def flags_of(command: str) -> dict[str, tuple[str, str]]:
+    """Each flag's meaning and default, as `--help-all` shows them."""
+    with patch.dict(os.environ, COLUMNS="1000"), redirect_stdout(io.StringIO()) as shown, suppress(SystemExit):
+        import_module(f"dialogym.experiments.{command}").main(["--help-all"])
+    flags = {}
+    for name, text in re.findall(r"^  (--[\w-]+).*?\s{2,}(.*)", shown.getvalue(), re.MULTILINE):
+        found = re.fullmatch(r"(.*) \(default: ([^;]*)(?:; (.*))?\)", text)
+        flags[name] = (found[1] + (f" ({found[3]})" if found[3] else ""), found[2]) if found else (text, "")
+    return flags
+
+
 def flags() -> str:
-    by_command = {command: {flag.name: flag for flag in flags_of(command)} for command in _COMMANDS}
+    by_command = {command: flags_of(command) for command in _COMMANDS}
     rows = []
     for name in (f"--{name}" for name in _USUAL):
         found = {command: own[name] for command, own in by_command.items() if name in own}
         commands = defaultdict(list)
-        for command, flag in found.items():
-            commands[flag.default].append(command)
+        for command, (_, default) in found.items():
+            commands[default].append(command)
         defaults = (f"{', '.join(names)}: {f'`{value}`' if value else 'none'}" for value, names in commands.items())
-        meaning = next(iter(found.values())).meaning
+        meaning = next(iter(found.values()))[0]
         rows.append((f"`{name}`", meaning, "; ".join(defaults)))
     return _table(("Flag", "Meaning", "Commands and defaults"), rows)
 

@@ -10,10 +10,9 @@ import re
 import sys
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib import import_module
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
@@ -30,8 +29,6 @@ RUN_GROUPS = (
     settings.EpisodeSettings, settings.VerdictSettings, settings.PretrainingSettings, settings.LanguageModelSettings,
     settings.WeightSettings, settings.CriticSettings,
 )  # fmt: skip
-_ONLY_LIST: list[str] = []
-"""As a command's arguments, this very list stops it once it has made its parser."""
 
 
 def command(main: Main) -> Callable[..., None]:
@@ -149,8 +146,6 @@ class Parser(argparse.ArgumentParser):
 
     def options(self, argv: Sequence[str] | None) -> dict[str, Any]:
         """The flags that were given, over the settings of `--config`."""
-        if argv is _ONLY_LIST:
-            raise _Listed(self)
         shapes: dict[Any, str] = {"?": "[{}]", "*": "[{} ...]", "+": "{} ..."}
         places = (shapes.get(a.nargs, "{}").format(a.metavar) for a in self._actions if not a.option_strings)
         self.usage = " ".join(["%(prog)s [options]", *places])
@@ -178,28 +173,3 @@ def _flag(name: str, field: Any, default: Any) -> dict[str, Any]:
     names |= dict.fromkeys(("prompts", "test_prompts"), "FILE") | dict.fromkeys(("system_prompt", "expect"), "TEXT")
     metavar = names.get(name, {int: "N", float: "X"}.get(field.annotation, "NAME"))
     return {"action": "append" if field.annotation == list[str] else "store", "metavar": metavar, "help": text}
-
-
-class Flag(NamedTuple):
-    section: str
-    name: str
-    default: str
-    meaning: str
-
-
-class _Listed(Exception):
-    """It carries a command's parser."""
-
-
-def flags_of(name: str) -> Iterator[Flag]:
-    """All of a command's, for the manual's tables. Nothing is run."""
-    try:
-        import_module(f"dialogym.experiments.{name}").main(_ONLY_LIST)
-    except _Listed as listed:
-        for group in listed.args[0]._action_groups:
-            for action in (each for each in group._group_actions if not each.dest.startswith("help")):
-                text = (action.help or "").replace("%%", "%")
-                found = re.fullmatch(r"(.*) \(default: ([^;]*)(?:; (.*))?\)", text)
-                meaning = found[1] + (f" ({found[3]})" if found[3] else "") if found else text
-                flag = [*action.option_strings, action.metavar][0]
-                yield Flag(group.title, flag, found[2] if found else "", meaning)

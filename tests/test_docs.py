@@ -14,7 +14,6 @@ import pytest
 
 import dialogym
 from dialogym import experiments
-from dialogym.experiments._command import flags_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -111,7 +110,8 @@ def test_the_generated_tables_are_those_of_the_code():
 
 def test_every_flag_in_the_manual_exists():
     commands = (module.name for module in pkgutil.iter_modules(experiments.__path__) if module.name[0] != "_")
-    known = {flag.name for command in commands for flag in flags_of(command)}
+    flags_of = runpy.run_path(str(ROOT / "docs/tables.py"))["flags_of"]
+    known = {flag for command in commands for flag in flags_of(command)}
     others = {"--help", "--help-all", "--rehearse", "--nproc-per-node"}  # the last two are make gpu's and torchrun's
     named = {flag for page in PAGES for flag in re.findall(r"(?<![\w-])--[a-z][a-z0-9-]*", page.read_text())}
     assert (

@@ -1,9 +1,10 @@
 """A setting is declared once, and each command keeps its own defaults."""
 
+import re
+
 import pytest
 
 from dialogym.agents.settings import LearnSettings, Sb3Settings
-from dialogym.experiments._command import flags_of
 from dialogym.runs.folder import RunFolder, resumed_settings
 from dialogym.settings import Settings
 
@@ -18,10 +19,11 @@ SHARED = "algorithm steps batch samples epochs temperature lora_rank test_querie
         ("learn", LearnSettings, ["grpo", 40, 4, 8, 1, 0.8, 16, 1000, 20, 32]),
     ],
 )
-def test_a_command_runs_with_the_defaults_that_its_flags_show(command, schema, defaults):
+def test_a_command_runs_with_the_defaults_that_its_flags_show(cli, command, schema, defaults):
     settings = schema.resolve({"device": "cpu"})
     assert [getattr(settings, name) for name in SHARED] == defaults
-    shown = {flag.name: flag.default for flag in flags_of(command)}
+    text = " ".join(cli(command, "--help-all").out.partition("options:")[2].split())
+    shown = dict(re.findall(r"(--algorithm|--steps) [A-Z].*?\(default: (\w+)", text))
     assert (shown["--algorithm"], shown["--steps"]) == (defaults[0], str(defaults[1]))
 
 
