@@ -54,16 +54,13 @@ class Cascade:
         self.masker, self.generator = agents or starting_agents(resources)
         self._subwords = subwords_of(self.generator)
         no_examples = Examples(self._corpus, np.zeros((0, 2), dtype=np.int64), self._corpus.split("test"))
-        self._core = CascadeBatch(no_examples, Mix("length", resources), self._device, self._subwords)
+        self._batch = CascadeBatch(no_examples, Mix("length", resources), self._device, self._subwords)
         self._retriever = retriever or resources.retriever
 
-    def answer(self, query: str) -> dict[str, str]:
-        """The reply and the texts behind it."""
-        return self.answers([query])[0]
-
     def answers(self, queries: Sequence[str]) -> list[dict[str, str]]:
+        """Each reply, and the texts behind it."""
         self._mask(queries, [self.retrieve(query)[0] for query in queries])
-        play_search(self._core, self.generator, self._settings.beam, self._settings.beam_repeats)
+        play_search(self._batch, self.generator, self._settings.beam, self._settings.beam_repeats)
         return self._texts(*_DRAFT, "response")
 
     def retrieve(self, query: str, count: int = 1) -> list[int]:
@@ -79,11 +76,11 @@ class Cascade:
         return self._texts(*_DRAFT)
 
     def _mask(self, queries: Sequence[str], pairs: Sequence[int]) -> None:
-        self._core.ask(queries, pairs)
-        play_masker(self._core, self.masker, None)
+        self._batch.ask(queries, pairs)
+        play_masker(self._batch, self.masker, None)
 
     def _texts(self, *fields: str) -> list[dict[str, str]]:
-        return [{field: texts[field] for field in fields} for texts in self._core.episodes().describe()]
+        return [{field: texts[field] for field in fields} for texts in self._batch.episodes().describe()]
 
     @torch.no_grad()
     def write(self, queries: Sequence[str], skeletons: Sequence[str]) -> tuple[list[str], list[float]]:

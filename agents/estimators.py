@@ -128,7 +128,7 @@ class Recording:
 
     def __init__(
         self,
-        core: CascadeBatch,
+        batch: CascadeBatch,
         generator: Generator,
         noise: Tensor,
         rare_noise: Tensor,
@@ -136,7 +136,7 @@ class Recording:
         samples: int,
     ) -> None:
         """`noise` [slots, tokens] chooses the tokens, and `rare_noise` [slots, tokens, draws] the rare words."""
-        self._core, self._policy, self._temperature, self._samples = core, generator, temperature, samples
+        self._batch, self._policy, self._temperature, self._samples = batch, generator, temperature, samples
         noises = torch.cat([rare_noise, noise[..., None]], 2).double()
         self._words = torch.zeros(noises.shape, dtype=torch.long)  # the rare ones, and then the chosen one
         self._chances = torch.zeros(*noise.shape, 2)  # of all the rare words, and of the chosen one
@@ -150,13 +150,13 @@ class Recording:
             return words[:, -1]
 
         with torch.enable_grad():
-            self._state = start_generator(core, generator, repeats=samples)
+            self._state = start_generator(batch, generator, repeats=samples)
             self._decoder = Stepper(generator, temperature) if Stepper.suits(generator) else generator
-        play_choices(core, self._decoder, self._state, choose, temperature)
+        play_choices(batch, self._decoder, self._state, choose, temperature)
 
     def terms(self, anchor: Any) -> PolicyTerms:
         """[episodes, tokens]. The KL of a query's first sample counts for all of them."""
-        core, samples, actions = self._core, self._samples, with_end(self._core.response)
+        batch, samples, actions = self._batch, self._samples, with_end(self._batch.response)
         features, rows, columns = self._decoder.follow(self._state, actions)
         words, first = self._words[rows, columns], columns == 0
         common, others = self._logits(self._policy.output, features, words, first)
@@ -165,7 +165,9 @@ class Recording:
 
         some = (rows % samples == 0).nonzero()[:, 0]
         with torch.no_grad():
-            anchored = anchor.follow(anchor.start(core.query[::samples], core.skeleton[::samples]), actions[::samples])
+            anchored = anchor.follow(
+                anchor.start(batch.query[::samples], batch.skeleton[::samples]), actions[::samples]
+            )
             theirs = self._logits(anchor.output, anchored[0], words[some, :-1], first[some])
         kl = Drawn(*(part.index_select(0, some) for part in drawn)).kl(*theirs)
         terms = log_probability, torch.zeros(len(rows)).index_copy(0, some, samples * kl), entropy

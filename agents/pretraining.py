@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,7 @@ def prepare(
     if settings.search == "meaning":
         ensure_matcher(resources, progress)
         if not by_first(lambda: folder.has(MATCHES)):
-            by_first(lambda: folder.store(MATCHES, lambda partial: resources.matches.save(partial, corpus.digest)))
+            by_first(lambda: folder.store(MATCHES, lambda path: resources.matches.save(path, corpus.digest)))
 
 
 def needs_response_weight(settings: Settings, has_language_model: bool) -> bool:
@@ -104,7 +104,7 @@ def ensure(folder: RunFolder, part: str, train: Callable[[], Network]) -> Path:
 def ensure_retrieval(resources: Resources, progress: Progress) -> None:
     if not resources.folder.has("retrieval"):
         neighbours = cached_neighbours(resources.corpus, resources.settings, progress)
-        resources.folder.store("retrieval", lambda partial: neighbours.save(partial, resources.corpus.digest))
+        resources.folder.store("retrieval", lambda path: neighbours.save(path, resources.corpus.digest))
 
 
 def ensure_matcher(resources: Resources, progress: Progress) -> None:
@@ -144,15 +144,15 @@ def cascade_samples(resources: Resources, progress: Progress, varied: bool = Fal
     """
     settings, corpus = resources.settings, resources.corpus
     examples = Examples.of(corpus, resources.word_neighbours, "train").sample(settings.critic_samples)
-    core = CascadeBatch(examples, Mix("length", resources), resources.device)
+    batch = CascadeBatch(examples, Mix("length", resources), resources.device)
     chunks = np.array_split(np.arange(len(examples)), math.ceil(len(examples) / _CHUNK))
     responses = []
     for number, chunk in enumerate(progress.track("Sample for the critic", chunks, len(chunks))):
-        core.reset(chunk, examples.rows[chunk, 0])
-        play_masker(core, resources.masker, uniform(core.keep))
+        batch.reset(chunk, examples.rows[chunk, 0])
+        play_masker(batch, resources.masker, uniform(batch.keep))
         temperature = 1.0 if varied and number % 3 == 2 else settings.temperature
-        play_generator(core, resources.lstm, uniform(core.response), temperature)
-        responses += core.episodes().responses
+        play_generator(batch, resources.lstm, uniform(batch.response), temperature)
+        responses += batch.episodes().responses
     return dict(zip(examples.rows[:, 0].tolist(), responses, strict=True))
 
 
@@ -185,24 +185,21 @@ class Pretraining:
         shape = len(self._corpus.vocabulary), settings.embedding_size, settings.encoder_size
         masker = Masker(*shape, settings.masker_cell, settings.word_marks, settings.dropout).to(self._vectors.device)
         masker.embedding.weight.data.copy_(self._vectors.weight * VECTOR_NORM)
-
-        def loss(rows: np.ndarray) -> Tensor:
-            return proxy_loss(masker, self._corpus, rows, settings.keep_weight)
-
+        loss = partial(proxy_loss, masker, self._corpus, keep_weight=settings.keep_weight)
         draws = Batches(self._lengths[self._quadruples[:, 1] + 1], settings.pretraining_batch, rng)
         rows = (self._quadruples[drawn] for drawn in draws)
         self._fit(masker, loss, draws, rows, self._held_out("response"), "Pretrain the masker", settings.masker_steps)
         return masker
 
     def generator(self, steps: int | None = None) -> Generator:
-        settings = self._settings
+        corpus, settings = self._corpus, self._settings
         rng = seed_stage(settings.seed, "generator")
-        generator = Generator(**generator_sizes(self._corpus, settings)).initialize(self._vectors)
+        generator = Generator(**generator_sizes(corpus, settings)).initialize(self._vectors)
 
         def loss(rows: np.ndarray) -> Tensor:
-            skeleton = apply_mask(self._responses(rows[:, 1]), self._labels(rows))
-            query, response = self._queries(rows[:, 0]), self._responses(rows[:, 0])
-            return -generator.log_likelihood(query, skeleton, response).mean() / self._tokens
+            arrays = corpus.query_ids(rows[:, 0]), *map(corpus.response_ids, rows.T), proxy_labels(corpus, rows)
+            query, response, retrieved, labels = _tensors(generator, *arrays)
+            return -generator.log_likelihood(query, apply_mask(retrieved, labels), response).mean() / self._tokens
 
         draws, lessons = self.both_retrievals(rng, settings.pretraining_batch)
         rows, steps = (rows for rows, _ in lessons), steps or settings.generator_steps
@@ -222,11 +219,7 @@ class Pretraining:
 
         draws, lessons = self.both_retrievals(rng, settings.tuning_batch)
         rows, held_out = (rows for rows, _ in lessons), self._held_out("query")[:_TUNING_HELD_OUT]
-        own = {
-            "rate": settings.tuning_rate,
-            "pretrained": model.unfreeze().pretrained_parameters(),
-            "weight_decay": 0.0,
-        }
+        own = {"rate": settings.tuning_rate, "pretrained": model.unfreeze().pretrained_parameters(), "weight_decay": 0}
         self._fit(model, loss, draws, rows, held_out, "Tune the language model", settings.tuning_steps, **own)
         return model
 
@@ -259,12 +252,12 @@ class Pretraining:
 
     def inverse(self, generator: Generator) -> Generator:
         """p(query | response), tuned from the generator. Given an empty source, it is a model of responses."""
-        settings = self._settings
+        corpus, settings = self._corpus, self._settings
         rng = seed_stage(settings.seed, "inverse")
         inverse = copy.deepcopy(generator).to(generator.device).requires_grad_()  # `to` packs cuDNN's weights
 
         def loss(rows: np.ndarray) -> Tensor:
-            source, target = self._responses(rows[:, 0]), self._queries(rows[:, 0])
+            source, target = _tensors(inverse, corpus.response_ids(rows[:, 0]), corpus.query_ids(rows[:, 0]))
             if inverse.training and rng.random() < _UNCONDITIONAL_SHARE:
                 source, target = torch.zeros_like(source), source
             return -inverse.log_likelihood(source, torch.zeros_like(source), target).sum() / (lengths(target) + 1).sum()
@@ -273,15 +266,6 @@ class Pretraining:
         rows, held_out = (self._by_query[drawn] for drawn in draws), self._held_out("query")
         self._fit(inverse, loss, draws, rows, held_out, "Train the inverse model", settings.inverse_steps)
         return inverse
-
-    def _queries(self, pairs: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._corpus.query_ids(pairs)).to(self._vectors.device)
-
-    def _responses(self, pairs: np.ndarray) -> Tensor:
-        return torch.from_numpy(self._corpus.response_ids(pairs)).to(self._vectors.device)
-
-    def _labels(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(proxy_labels(self._corpus, rows)).to(self._vectors.device)
 
     def _fit(
         self,
@@ -308,6 +292,10 @@ class Pretraining:
         )
 
 
+def _tensors(network: Network, *arrays: np.ndarray) -> list[Tensor]:
+    return [torch.from_numpy(array).to(network.device) for array in arrays]
+
+
 def generator_sizes(corpus: Corpus, settings: Settings) -> dict[str, Any]:
     names = ("embedding_size", "encoder_size", "decoder_size", "layers", "dropout")
     return {"words": len(corpus.vocabulary)} | {name: getattr(settings, name) for name in names}
@@ -315,14 +303,8 @@ def generator_sizes(corpus: Corpus, settings: Settings) -> dict[str, Any]:
 
 def proxy_loss(masker: Masker, corpus: Corpus, quadruples: np.ndarray, keep_weight: float) -> Tensor:
     """Minus Eq. 7, as a mean over the retrieved words."""
-    pairs, hits = quadruples.T
-    arrays = (
-        corpus.query_ids(pairs),
-        corpus.query_ids(hits),
-        corpus.response_ids(hits),
-        proxy_labels(corpus, quadruples),
-    )
-    query, retrieved_query, retrieved, labels = (torch.from_numpy(array).to(masker.device) for array in arrays)
+    arrays = *map(corpus.query_ids, quadruples.T), corpus.response_ids(quadruples[:, 1])
+    query, retrieved_query, retrieved, labels = _tensors(masker, *arrays, proxy_labels(corpus, quadruples))
     real = retrieved != PAD
     return skeleton_loss(masker(query, retrieved_query, retrieved), labels, real, keep_weight) / real.sum()
 

@@ -55,9 +55,9 @@ def reinforce(run: Run) -> None:
     # A refreshed critic is a copy. The checks and the report keep the frozen one, so that they compare like with like.
     judged_by = Resources(folder, settings) if settings.refresh_every else resources
     examples = Examples.of(resources.corpus, resources.neighbours, "train", settings.retrieval)
-    core = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
+    batch = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
     trainer = Reinforce(
-        core,
+        batch,
         resources.masker,
         resources.generator,
         _reseeded(resources),
@@ -117,7 +117,7 @@ class Reinforce:
 
     def __init__(
         self,
-        core: CascadeBatch,
+        batch: CascadeBatch,
         masker: Masker,
         generator: AnyGenerator,
         settings: TrainerSettings,
@@ -131,16 +131,16 @@ class Reinforce:
         `baseline` and `algorithm` replace those that the settings name. `masker_loss` is added to the loss of each
         update. A masker whose rate is 0 gets no gradient at all.
         """
-        self.core, self.reward, self._settings, self._masker_loss = core, core.reward, settings, masker_loss
+        self.batch, self.reward, self._settings, self._masker_loss = batch, batch.reward, settings, masker_loss
         self._algorithm = CheckedAlgorithm(settings, algorithm)
         self._rng = seed_stage(settings.seed, "reinforce", same_in_all=True)
         self._masker_anchor, self._generator_anchor = masker, generator
         first_masker, first_generator = start or (masker, generator)
         self.agents = self.masker, self.generator = trainable_copy(first_masker), trainable_copy(first_generator)
-        words, is_value = len(core.examples.corpus.vocabulary), self._algorithm.algorithm.needs_values
-        self._baseline = baseline or make_baseline(settings, words, core.device, is_value)
+        words, is_value = len(batch.examples.corpus.vocabulary), self._algorithm.algorithm.needs_values
+        self._baseline = baseline or make_baseline(settings, words, batch.device, is_value)
         self._normalizer = Normalizer() if settings.normalize else None
-        self._draws = Batches(np.zeros(len(core.examples)), settings.batch, self._rng, divided=False)
+        self._draws = Batches(np.zeros(len(batch.examples)), settings.batch, self._rng, divided=False)
         self.episodes = 0
         self.refresh: CriticRefresh | None = None
         self._drawn = np.zeros(0, dtype=np.int64)
@@ -163,12 +163,12 @@ class Reinforce:
         return Stateful(shared, own | {"refresh": self.refresh} | self._algorithm.stateful, self.reward.stateful())
 
     def examples(self) -> list[dict[str, str]]:
-        return self.core.episodes(torch.zeros(1, dtype=torch.long, device=self.core.device)).describe()
+        return self.batch.episodes(torch.zeros(1, dtype=torch.long, device=self.batch.device)).describe()
 
     def step(self) -> dict[str, float]:
         """One batch of episodes, and `epochs` updates. Gives the figures to log, which are those of the first."""
         loss, figures = self._parallel_loss(next(self._draws))
-        self.episodes += len(self.core) * processes.count()
+        self.episodes += len(self.batch) * processes.count()
         figures |= self._update(loss)
         for _ in range(self._settings.epochs - 1):
             self._update(self._parallel_loss(None)[0])
@@ -180,7 +180,7 @@ class Reinforce:
                 "Scale the reward down, or lower the learning rates."
             )
         if self.refresh and (self.reward.training.step + 1) % self._settings.refresh_every == 0:
-            pairs, responses = self.core.examples.rows[self._drawn, 0].tolist(), self.core.episodes().responses
+            pairs, responses = self.batch.examples.rows[self._drawn, 0].tolist(), self.batch.episodes().responses
             numbers["critic/loss"] = self.refresh.step(pairs, responses[:: self._settings.samples])
         return {name: value for name, value in numbers.items() if not math.isnan(value) and (name, value) != _NONE}
 
@@ -191,7 +191,7 @@ class Reinforce:
             loss.backward()
         with record_function("step/update"):
             norms = {
-                f"{name}/gradient_norm": nn.utils.clip_grad_norm_(agent.parameters(), most).to(self.core.device)
+                f"{name}/gradient_norm": nn.utils.clip_grad_norm_(agent.parameters(), most).to(self.batch.device)
                 for name, agent in (("masker", self.masker), ("generator", self.generator))
             }
             self._optimizer.step()
@@ -219,42 +219,42 @@ class Reinforce:
 
     @torch.no_grad()
     def roll_out(self, examples: np.ndarray) -> tuple[Groups, Scores]:
-        """Sample and score the episodes, which stay in the core."""
-        core, settings = self.core, self._settings
-        random_pairs = processes.share(core.examples.random_pairs(examples, self._rng.random(len(examples))))
+        """Sample and score the episodes, which stay in the batch."""
+        batch, settings = self.batch, self._settings
+        random_pairs = processes.share(batch.examples.random_pairs(examples, self._rng.random(len(examples))))
         self._drawn = examples = processes.share(examples)
-        core.reset(examples, random_pairs, settings.samples)
-        with autocast(core.device, settings.precision), record_function("step/mask"):
+        batch.reset(examples, random_pairs, settings.samples)
+        with autocast(batch.device, settings.precision), record_function("step/mask"):
             self._sampled_logits = self._mask_logits(self.masker)
-            core.mask(choose_mask(self._sampled_logits, _uniform(core.keep)))
-        with autocast(core.device, settings.precision), record_function("step/sample responses"):
+            batch.mask(choose_mask(self._sampled_logits, _uniform(batch.keep)))
+        with autocast(batch.device, settings.precision), record_function("step/sample responses"):
             self._respond()
         with record_function("step/reward"):
-            scores = core.score(episodes := core.episodes())
+            scores = batch.score(episodes := batch.episodes())
         rewards = self._training_reward(scores).view(len(examples), -1)
         return Groups(rewards, episodes, lambda: self._greedy_rewards(examples, random_pairs)), scores
 
     def _respond(self) -> None:
-        core, settings, generator = self.core, self._settings, self.generator
-        noise = _uniform(core.response)
+        batch, settings, generator = self.batch, self._settings, self.generator
+        noise = _uniform(batch.response)
         if isinstance(generator, Generator) and is_worthwhile(generator, settings.precision):
-            rare = _uniform(core.response, DRAWS)
-            self._recording = Recording(core, generator, noise, rare, settings.temperature, settings.samples)
+            rare = _uniform(batch.response, DRAWS)
+            self._recording = Recording(batch, generator, noise, rare, settings.temperature, settings.samples)
         else:
-            play_generator(core, generator, noise, settings.temperature, repeats=settings.samples)
+            play_generator(batch, generator, noise, settings.temperature, repeats=settings.samples)
 
     def objective(self) -> tuple[Tensor, dict[str, Tensor]]:
-        """Both agents' loss on the episodes in the core, and figures about the agents."""
-        core, settings, real = self.core, self._settings, self.core.retrieved_response != PAD
+        """Both agents' loss on the episodes in the batch, and figures about the agents."""
+        batch, settings, real = self.batch, self._settings, self.batch.retrieved_response != PAD
         sampled, recorded = self._sampled_logits, self._recording
         self._sampled_logits = self._recording = None
-        with autocast(core.device, settings.precision), record_function("step/log-probabilities and KL"):
+        with autocast(batch.device, settings.precision), record_function("step/log-probabilities and KL"):
             ours = self._mask_logits(self.masker) if sampled is None else sampled
             logits = ours, self._mask_logits(self._masker_anchor)
-            by_word = mask_terms(*(x[..., None] for x in (*logits, core.keep, real)))
+            by_word = mask_terms(*(x[..., None] for x in (*logits, batch.keep, real)))
             by_token = recorded.terms(self._generator_anchor) if recorded else self._response_terms()
         masking, responding = (PolicyTerms(*(term.sum(1) for term in terms)) for terms in (by_word, by_token))
-        written = torch.cat([real, with_end(core.response) != PAD], 1)
+        written = torch.cat([real, with_end(batch.response) != PAD], 1)
         loss = self._policy_loss(torch.cat([by_word.log_probability, by_token.log_probability], 1), written)
         # The anchors pull on the policy at the visited states, and not on which states are visited.
         masker_anchor = settings.masker_anchor * self._is_pulled(self.masker, self._masker_anchor)
@@ -262,14 +262,14 @@ class Reinforce:
         loss = loss + (masker_anchor * masking.kl + generator_anchor * responding.kl).mean()
         if self._masker_loss and settings.masker_rate:
             loss = loss + self._masker_loss(self.masker)
-        words = core.words.sum().clamp(min=1)
+        words = batch.words.sum().clamp(min=1)
         return loss, {
             "masker/kl": masking.kl.mean(),
             "masker/entropy": masking.entropy.sum() / words,
             "generator/kl": responding.kl.mean(),
             "generator/entropy": responding.entropy.sum() / (written.sum() - real.sum()),
-            "length": core.written.float().mean(),
-            "keep_share": core.keep.sum() / words,
+            "length": batch.written.float().mean(),
+            "keep_share": batch.keep.sum() / words,
         }
 
     def _is_pulled(self, agent: nn.Module, anchor: nn.Module) -> bool:
@@ -278,10 +278,10 @@ class Reinforce:
 
     def _policy_loss(self, log_probabilities: Tensor, written: Tensor) -> Tensor:
         """The mask is an episode's first turn, and the response its second."""
-        core, settings = self.core, self._settings
+        batch, settings = self.batch, self._settings
         if self._rollouts is None:  # the first pass
-            ids, old = torch.cat([core.keep, with_end(core.response)], 1), log_probabilities.detach()
-            turns = (torch.arange(ids.shape[1], device=core.device) >= core.max_length).long().expand_as(ids)
+            ids, old = torch.cat([batch.keep, with_end(batch.response)], 1), log_probabilities.detach()
+            turns = (torch.arange(ids.shape[1], device=batch.device) >= batch.max_length).long().expand_as(ids)
             rewards = torch.stack([torch.zeros_like(self._rewards), self._rewards], 1)
             given = settings.samples, self._values[:, None].expand_as(old)
             self._rollouts = Rollouts(ids, written, turns, old, old, rewards, *given, clip_range=settings.clip_range)
@@ -290,20 +290,20 @@ class Reinforce:
 
     def _mask_logits(self, masker: Masker) -> Tensor:
         """A query's samples share them."""
-        core, samples = self.core, self._settings.samples
-        inputs = (ids[::samples] for ids in (core.query, core.retrieved_query, core.retrieved_response))
+        batch, samples = self.batch, self._settings.samples
+        inputs = (ids[::samples] for ids in (batch.query, batch.retrieved_query, batch.retrieved_response))
         with torch.set_grad_enabled(masker is self.masker and self._settings.masker_rate > 0):
             return masker(*inputs).repeat_interleave(samples, 0)
 
     def _response_terms(self) -> PolicyTerms:
         """The tokens were sampled one by one; with gradients, they are scored in one pass: [episodes, tokens]."""
-        core, samples, temperature = self.core, self._settings.samples, self._settings.temperature
-        actions, policy, anchor = with_end(core.response), self.generator, self._generator_anchor
-        mixed, rows, columns = policy.follow(start_generator(core, policy, repeats=samples), actions)
+        batch, samples, temperature = self.batch, self._settings.samples, self._settings.temperature
+        actions, policy, anchor = with_end(batch.response), self.generator, self._generator_anchor
+        mixed, rows, columns = policy.follow(start_generator(batch, policy, repeats=samples), actions)
         with torch.no_grad():
-            anchored = anchor.follow(start_generator(core, anchor, repeats=samples), actions)[0]
+            anchored = anchor.follow(start_generator(batch, anchor, repeats=samples), actions)[0]
         # On the CPU, a few tokens at a time, so that their logits stay in the cache.
-        size = _CPU_TOKENS if core.device.type == "cpu" else len(rows)
+        size = _CPU_TOKENS if batch.device.type == "cpu" else len(rows)
         parts = (values.split(size) for values in (mixed, anchored, columns == 0, actions[rows, columns]))
         terms = [
             token_terms(
@@ -311,18 +311,18 @@ class Reinforce:
             )
             for ours, theirs, first, tokens in zip(*parts, strict=True)
         ]
-        empty = torch.zeros(actions.shape, device=core.device)
+        empty = torch.zeros(actions.shape, device=batch.device)
         return PolicyTerms(*(empty.index_put((rows, columns), torch.cat(term)) for term in zip(*terms, strict=True)))
 
     def _training_reward(self, scores: Scores) -> Tensor:
-        return self.core.reward.weigh(self._normalizer(scores.terms)) if self._normalizer else scores.total
+        return self.batch.reward.weigh(self._normalizer(scores.terms)) if self._normalizer else scores.total
 
     def _greedy_rewards(self, examples: np.ndarray, random_pairs: np.ndarray) -> Tensor:
-        core = CascadeBatch(self.core.examples, self.core.reward, self.core.device, self.core.subwords)
-        core.reset(examples, random_pairs)
-        play_masker(core, self.masker, None)
-        play_generator(core, self.generator, None)
-        return self._training_reward(core.score())
+        batch = CascadeBatch(self.batch.examples, self.batch.reward, self.batch.device, self.batch.subwords)
+        batch.reset(examples, random_pairs)
+        play_masker(batch, self.masker, None)
+        play_generator(batch, self.generator, None)
+        return self._training_reward(batch.score())
 
 
 class CriticRefresh:

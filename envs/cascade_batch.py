@@ -246,26 +246,26 @@ def choose_mask(logits: Tensor, noise: Tensor | None) -> Tensor:
 
 
 @torch.no_grad()
-def play_masker(core: CascadeBatch, masker: Masker, noise: Tensor | None, slots: Tensor | slice = slice(None)) -> None:
+def play_masker(batch: CascadeBatch, masker: Masker, noise: Tensor | None, slots: Tensor | slice = slice(None)) -> None:
     """Finish the masking phase. `slots` must hold every slot that is in it; `noise` is [all slots, noise_width]."""
-    logits = masker(core.query[slots], core.retrieved_query[slots], core.retrieved_response[slots])
-    keep = torch.zeros_like(core.keep)
-    keep[slots] = choose_mask(logits, None if noise is None else noise[slots, : core.max_length])
-    core.mask(keep)
+    logits = masker(batch.query[slots], batch.retrieved_query[slots], batch.retrieved_response[slots])
+    keep = torch.zeros_like(batch.keep)
+    keep[slots] = choose_mask(logits, None if noise is None else noise[slots, : batch.max_length])
+    batch.mask(keep)
 
 
-def start_generator(core: CascadeBatch, generator: AnyGenerator, slots: Tensor | None = None, repeats: int = 1) -> Any:
+def start_generator(batch: CascadeBatch, generator: AnyGenerator, slots: Tensor | None = None, repeats: int = 1) -> Any:
     """Its own kind of `State`, after the queries and skeletons. With `repeats` slots to a query, that is read once."""
     if isinstance(generator, TextResponder):
-        episodes = core.episodes(slots)
+        episodes = batch.episodes(slots)
         return generator.start_from(episodes.queries, episodes.skeletons, repeats)
     rows = slice(None) if slots is None else slots
-    return generator.start(core.query[rows][::repeats], core.skeleton[rows], repeats)
+    return generator.start(batch.query[rows][::repeats], batch.skeleton[rows], repeats)
 
 
 @torch.no_grad()
 def play_generator(
-    core: CascadeBatch,
+    batch: CascadeBatch,
     generator: AnyGenerator,
     noise: Tensor | None,
     temperature: float = 1.0,
@@ -277,13 +277,13 @@ def play_generator(
     def choose(logits: Tensor, live: Tensor, position: int) -> Tensor:
         return logits.argmax(-1) if noise is None else sample(logits, noise[live, position])
 
-    state = start_generator(core, generator, slots, repeats)
-    play_choices(core, for_decoding(generator, temperature), state, choose, temperature, slots)
+    state = start_generator(batch, generator, slots, repeats)
+    play_choices(batch, for_decoding(generator, temperature), state, choose, temperature, slots)
 
 
 @torch.no_grad()
 def play_choices(
-    core: CascadeBatch,
+    batch: CascadeBatch,
     generator: Responder | Stepper,
     state: State,
     choose: Callable[[Tensor, Tensor, int], Tensor],
@@ -291,28 +291,28 @@ def play_choices(
     slots: Tensor | None = None,
 ) -> None:
     """The same from a first `state`. `choose` gets the logits, their slots and the position, and gives the tokens."""
-    live = torch.arange(len(core), device=core.device) if slots is None else slots
-    actions = torch.full_like(core.response, END)
+    live = torch.arange(len(batch), device=batch.device) if slots is None else slots
+    actions = torch.full_like(batch.response, END)
     tokens, ended = torch.full_like(live, END), torch.zeros_like(live, dtype=torch.bool)
-    for position in range(core.response_length):
+    for position in range(batch.response_length):
         logits, state = generator.step(state, tokens, position == 0, temperature)
         actions[live, position] = tokens = choose(logits, live, position)
         ended |= tokens == END
-        if (position + 1) % _DROP_EVERY[core.device.type] == 0 and ended.any():
+        if (position + 1) % _DROP_EVERY[batch.device.type] == 0 and ended.any():
             going = (~ended).nonzero().squeeze(1)
             if not len(going):
                 break
             live, tokens, ended, state = live[going], tokens[going], ended[going], state.select(going)
-    core.write(actions)
+    batch.write(actions)
 
 
-def play_responses(core: CascadeBatch, responses: Tensor) -> None:
+def play_responses(batch: CascadeBatch, responses: Tensor) -> None:
     """Play the response phase with given responses: [slots, response_length]."""
-    core.write(with_end(responses))
+    batch.write(with_end(responses))
 
 
 @torch.no_grad()
-def play_search(core: CascadeBatch, generator: AnyGenerator, beam: int, repeats: bool) -> None:
+def play_search(batch: CascadeBatch, generator: AnyGenerator, beam: int, repeats: bool) -> None:
     """Play the response phase with the best responses that a beam search finds."""
-    found = search(generator, start_generator(core, generator), len(core), beam, core.response_length, repeats)
-    play_responses(core, found.responses[:, 0])
+    found = search(generator, start_generator(batch, generator), len(batch), beam, batch.response_length, repeats)
+    play_responses(batch, found.responses[:, 0])

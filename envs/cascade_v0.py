@@ -1,4 +1,4 @@
-"""The two-agent cascade as a PettingZoo environment: the core with neither agent frozen."""
+"""The two-agent cascade as a PettingZoo environment: a task in which neither agent is frozen."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ class _CascadeTask(Task):
 
     @property
     def turn(self) -> str:
-        return MASKER if self.core.masking[0] else RESPONDER
+        return MASKER if self.batch.masking[0] else RESPONDER
 
     def make_action_space(self) -> spaces.Space:
         return spaces.Discrete(2 if self.turn == MASKER else len(self.tokenizer))
@@ -36,7 +36,7 @@ class _CascadeTask(Task):
         if self.turn == RESPONDER:
             self._respond_with(actions)
         else:
-            self.core.mask_word(actions.bool())
+            self.batch.mask_word(actions.bool())
             self.action_space = self.make_action_space()
 
 
@@ -52,7 +52,7 @@ class CascadeEnv(TwoPlayerEnv):
     def __init__(self, *, render_mode: str | None = None, **arguments: Any) -> None:
         super().__init__(list(_VIEWS), render_mode)
         self.task = _CascadeTask(1, **arguments)
-        position = spaces.Box(0, self.task.core.noise_width, (1,), np.int64)
+        position = spaces.Box(0, self.task.batch.noise_width, (1,), np.int64)
         seen = {**self.task.observation_space.spaces, "position": position}
         self.observation_spaces = {agent: spaces.Dict(seen) for agent in _VIEWS}
         self.action_spaces = {MASKER: spaces.Discrete(2), RESPONDER: spaces.Discrete(len(self.tokenizer))}
@@ -74,7 +74,7 @@ class CascadeEnv(TwoPlayerEnv):
         self.agent_selection = self.task.turn
 
     def observe(self, agent: str) -> Observation:
-        count = getattr(self.task.core, str(_VIEWS[agent].position))
+        count = getattr(self.task.batch, str(_VIEWS[agent].position))
         return row_of(self.task.observe(), 0) | {"position": np.array(count.tolist())}
 
 

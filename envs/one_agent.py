@@ -18,13 +18,15 @@ class SkeletonMaskTask(Task):
         return spaces.Discrete(2)
 
     def act(self, actions: Tensor) -> None:
-        self.core.mask_word(actions.bool())
+        self.batch.mask_word(actions.bool())
         self._respond()
 
     def _respond(self) -> None:
-        ready = self.core.responding.nonzero().squeeze(1)
+        ready = self.batch.responding.nonzero().squeeze(1)
         if len(ready):
-            play_generator(self.core, self.resources.generator, self._noise, self.resources.settings.temperature, ready)
+            play_generator(
+                self.batch, self.resources.generator, self._noise, self.resources.settings.temperature, ready
+            )
 
 
 class SkeletonMaskEnv(DialogueEnv):
@@ -67,7 +69,7 @@ class ResponseTask(Task):
         return spaces.Discrete(len(self.tokenizer))
 
     def open(self, slots: Tensor) -> None:
-        play_masker(self.core, self.resources.masker, self._noise, slots)
+        play_masker(self.batch, self.resources.masker, self._noise, slots)
 
     def act(self, actions: Tensor) -> None:
         self._respond_with(actions)

@@ -13,10 +13,10 @@ class SkeletonMaskOneShotTask(SkeletonMaskTask):
     position = None
 
     def make_action_space(self) -> spaces.Space:
-        return spaces.MultiBinary(self.core.max_length)
+        return spaces.MultiBinary(self.batch.max_length)
 
     def act(self, actions: Tensor) -> None:
-        self.core.mask(actions.bool())
+        self.batch.mask(actions.bool())
         self._respond()
 
 

@@ -1,4 +1,4 @@
-"""An environment's view of the core: one agent frozen, and NumPy at the edge.
+"""An environment's view of a `CascadeBatch`: one agent frozen, and NumPy at the edge.
 
 A `Task` is a batch of slots. The single environments, their batched twins and the library adapters all
 drive one, so that none of them has rules of its own.
@@ -33,9 +33,9 @@ _RENDERED = ("query", "retrieved_query", "retrieved_response", "skeleton", "resp
 
 class Task:
     fields: tuple[str, ...]
-    """The core's token tensors that are observed."""
+    """The batch's token tensors that are observed."""
     position: str | None = None
-    """The core's counter that is observed as `position`."""
+    """The batch's counter that is observed as `position`."""
     in_subwords: tuple[str, ...] = ()
     """The `fields` that a language model sees in its own tokens."""
     needs_words = False
@@ -66,34 +66,36 @@ class Task:
         self.resources = resources = shared_resources(run, device=str(device), **settings)
         examples = Examples.of(resources.corpus, resources.neighbours, split, retrieval)
         examples = examples.with_words() if self.needs_words else examples
-        self.core = CascadeBatch(examples, Mix(terms, resources), resources.device, resources.subwords)
-        self.core.resize(slots)
+        self.batch = CascadeBatch(examples, Mix(terms, resources), resources.device, resources.subwords)
+        self.core = self.batch
+        """The same, by the name that a task of your own may use."""
+        self.batch.resize(slots)
         self._noise = (
-            torch.zeros(slots, self.core.noise_width, device=resources.device) if partner == "sample" else None
+            torch.zeros(slots, self.batch.noise_width, device=resources.device) if partner == "sample" else None
         )
         self.subwords = resources.subwords if "response" in self.fields else None
         """Where the acting agent is a language model, it sees and writes the ids of its own tokenizer."""
         self.tokenizer: Any = self.subwords.tokenizer if self.subwords else resources.vocabulary
         boxes = {field: self._box(field) for field in self.fields}
         if self.position:
-            boxes["position"] = spaces.Box(0, self.core.noise_width, (1,), np.int64)
+            boxes["position"] = spaces.Box(0, self.batch.noise_width, (1,), np.int64)
         self.observation_space: Any = spaces.Dict(boxes)
         self.action_space = self.make_action_space()
 
     def _box(self, field: str) -> spaces.Space:
         if self.subwords and field in self.in_subwords:
-            return spaces.Box(0, self.subwords.size - 1, (self.core.response_length,), np.int64)
-        return spaces.Box(0, len(self.resources.vocabulary) - 1, (self.core.max_length,), np.int64)
+            return spaces.Box(0, self.subwords.size - 1, (self.batch.response_length,), np.int64)
+        return spaces.Box(0, len(self.resources.vocabulary) - 1, (self.batch.max_length,), np.int64)
 
     def _respond_with(self, actions: Tensor) -> None:
-        self.core.respond(self.subwords.from_own(actions) if self.subwords else actions)
+        self.batch.respond(self.subwords.from_own(actions) if self.subwords else actions)
 
     def _observed(self, field: str) -> Tensor:
         if not (self.subwords and field in self.in_subwords):
-            return getattr(self.core, field)
+            return getattr(self.batch, field)
         if field == "response":
-            return self.subwords.to_own(self.core.response)
-        episodes, width = self.core.episodes(), self.core.response_length
+            return self.subwords.to_own(self.batch.response)
+        episodes, width = self.batch.episodes(), self.batch.response_length
         texts = map(tidy, episodes.queries) if field == "query" else (gaps(text, "_") for text in episodes.skeletons)
         rows = self.subwords.own_ids(list(texts))
         return torch.tensor([row[-width:] + [self.subwords.end] * (width - len(row)) for row in rows])
@@ -115,17 +117,17 @@ class Task:
 
         Each info has the example's number. `options` may choose it: `{"example": n}`, or one number for each slot.
         """
-        core, chosen = self.core, (options or {}).get("example")
+        batch, chosen = self.batch, (options or {}).get("example")
         if chosen is None:
             for name in (options or {}).keys() - {"example", "reset_mask"}:
                 logger.warn('reset() ignores the option %r. Choose an example by {"example": number}.', name)
-            examples = np.array([rngs[slot].integers(len(core.examples)) for slot in slots])
+            examples = np.array([rngs[slot].integers(len(batch.examples)) for slot in slots])
         else:
-            examples = chosen_examples(chosen, len(core), len(core.examples))[slots]
+            examples = chosen_examples(chosen, len(batch), len(batch.examples))[slots]
         # One draw a slot: the first number picks the random response, and the rest are the partner's noise.
-        draws = np.stack([rngs[slot].random(1 + core.noise_width, np.float32) for slot in slots])
+        draws = np.stack([rngs[slot].random(1 + batch.noise_width, np.float32) for slot in slots])
         index = self._tensor(slots)
-        core.restart(index, examples, core.examples.random_pairs(examples, draws[:, 0]))
+        batch.restart(index, examples, batch.examples.random_pairs(examples, draws[:, 0]))
         if self._noise is not None:
             self._noise[index] = self._tensor(draws[:, 1:])
         self.open(index)
@@ -133,13 +135,13 @@ class Task:
 
     def advance(self, actions: Any) -> Stepped:
         """The episodes that end are scored in one call of the reward. A slot that ended before ignores its action."""
-        core, before = self.core, self.core.done.clone()
+        batch, before = self.batch, self.batch.done.clone()
         self.act(self._tensor(self._checked(actions)))
-        finished = (core.done ^ before).cpu().numpy()
-        rewards, infos = np.zeros(len(core)), Infos()
+        finished = (batch.done ^ before).cpu().numpy()
+        rewards, infos = np.zeros(len(batch)), Infos()
         if slots := np.flatnonzero(finished).tolist():
-            episodes = core.episodes(self._tensor(np.array(slots)))
-            total, terms = core.score(episodes)
+            episodes = batch.episodes(self._tensor(np.array(slots)))
+            total, terms = batch.score(episodes)
             rewards[finished] = total.nan_to_num().cpu().numpy()  # a learner outside cannot leave an episode out
             rows = zip(slots, episodes.describe(), *(v.tolist() for v in (total.isnan(), *terms.values())), strict=True)
             for slot, texts, unscored, *values in rows:
@@ -150,20 +152,20 @@ class Task:
         """New arrays, with the slots first."""
         tensors = {field: self._observed(field) for field in self.fields}
         if self.position:
-            tensors["position"] = getattr(self.core, self.position)[:, None]
+            tensors["position"] = getattr(self.batch, self.position)[:, None]
         return {name: tensors[name].cpu().numpy().copy() for name in self.observation_space.spaces}
 
     def render(self) -> list[str]:
         return [
             "".join(f"{field.replace('_', ' ') + ':':<20}{one_line(texts[field])}\n" for field in _RENDERED)
-            for texts in self.core.episodes().describe()
+            for texts in self.batch.episodes().describe()
         ]
 
     def _checked(self, actions: Any) -> np.ndarray:
         space, array = self.action_space, np.asarray(actions)
-        shape = (len(self.core), *(space.shape or ()))
+        shape = (len(self.batch), *(space.shape or ()))
         if array.shape != shape:
-            wanted, got = (shape, array.shape) if len(self.core) > 1 else (shape[1:], array.shape[1:])
+            wanted, got = (shape, array.shape) if len(self.batch) > 1 else (shape[1:], array.shape[1:])
             raise ActionError(f"The action space is {space}, so actions must have shape {wanted}, not {got}.")
         if isinstance(space, spaces.Discrete):
             inside = (array >= 0) & (array < space.n) if array.dtype.kind in "iub" else np.zeros(shape, dtype=bool)
@@ -174,7 +176,7 @@ class Task:
         return array.astype(np.int64)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.core.device)
+        return torch.from_numpy(array).to(self.batch.device)
 
 
 def shared_resources(run: str | Path | None, **settings: Any) -> Resources:

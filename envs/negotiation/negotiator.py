@@ -19,6 +19,7 @@ from dialogym.corpus.transcripts import Turn
 from dialogym.envs.negotiation.messages import game_of, write_choice
 from dialogym.errors import DialogymError
 from dialogym.models.network import Network
+from dialogym.models.tokens import pad
 from dialogym.models.turns import Trainable
 from dialogym.policies.policy import copied_dialogues
 
@@ -103,10 +104,7 @@ class NegotiatorNetwork(Network):
 
     def padded(self, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Counts and values [B, 6], words [B, T], whether this side says the next word [B, T], and lengths [B]."""
-        array = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
-        for line, row in zip(array, rows, strict=True):
-            line[: len(row)] = row
-        table = torch.from_numpy(array).to(self.device)
+        table = pad(rows, self.device)
         ids = table[:, HEAD:]
         own = ((ids == END).cumsum(1) + table[:, HEAD - 1 : HEAD] + 1) % 2
         return table[:, : HEAD - 1], ids, own, torch.tensor([len(row) - HEAD for row in rows], device=self.device)

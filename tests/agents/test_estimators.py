@@ -39,11 +39,11 @@ def make_trainer(own_baseline=None, masker_loss=None, **settings):
     tokens = Ragged.of_ids([vocabulary.encode(text) for text in texts])
     stored = Ragged(np.frombuffer("".join(texts).encode(), np.uint8), np.cumsum([0, *map(len, texts)]))
     corpus = Corpus(stored, tokens, np.array([0, 0, 2, 2]), {"train": pairs}, vocabulary, frozenset(), 2, {}, "")
-    core = CascadeBatch(Examples(corpus, np.array([[0, 2]] * 16), pairs), Mix(reward))
+    batch = CascadeBatch(Examples(corpus, np.array([[0, 2]] * 16), pairs), Mix(reward))
     torch.manual_seed(1)
     masker, generator = Masker(6, 4, 2, dropout=0.5).eval(), Generator(6, 4, 2, 4, dropout=0.5).eval()
     chosen = Settings.resolve({"masker_anchor": 0, "generator_anchor": 0, "temperature": TEMPERATURE}, settings)
-    return Reinforce(core, masker, generator, chosen, own_baseline, masker_loss=masker_loss)
+    return Reinforce(batch, masker, generator, chosen, own_baseline, masker_loss=masker_loss)
 
 
 def expected_reward(trainer):

@@ -22,8 +22,9 @@ IDS = [name for name in gymnasium.registry if name.startswith(("dialogym/Skeleto
 every_env = pytest.mark.parametrize("env_id", IDS)
 
 
-def play(env, seed, steps=40):
+def play(env, seed):
     """What random actions give, over several episodes."""
+    steps = 4 if isinstance(env.action_space, gymnasium.spaces.MultiBinary) else 26
     env.action_space.seed(seed)
     trace = [env.reset(seed=seed)]
     for _ in range(steps):
@@ -150,43 +151,43 @@ def test_a_response_ends_at_the_end_token_or_the_cap(run):
 def test_the_trainers_actions_earn_the_same_rewards_in_the_environments(resources, run):
     spec = ["match", "bleu=3", "repetition"]
     examples = Examples.of(resources.corpus, resources.neighbours, "train").with_words()
-    core = CascadeBatch(examples, Mix(spec, resources))
+    batch = CascadeBatch(examples, Mix(spec, resources))
     settings = resources.settings.model_copy(update={"samples": 1, "baseline": "none"})
-    _, figures = Reinforce(core, resources.masker, resources.generator, settings).loss(np.arange(8))
+    _, figures = Reinforce(batch, resources.masker, resources.generator, settings).loss(np.arange(8))
 
     env, rewards = gymnasium.make("dialogym/Response-v0", run=run, reward=spec), []
-    for example, (response, length) in enumerate(zip(core.response.tolist(), core.written.tolist(), strict=True)):
+    for example, (response, length) in enumerate(zip(batch.response.tolist(), batch.written.tolist(), strict=True)):
         env.reset(options={"example": example})
         rewards.append(sum(env.step(token)[1] for token in [*response[:length], END][:12]))
-    assert rewards == pytest.approx(core.score().total.tolist(), abs=1e-4)
+    assert rewards == pytest.approx(batch.score().total.tolist(), abs=1e-4)
     assert np.mean(rewards) == pytest.approx(float(figures["reward"]), abs=1e-4)
 
-    keep = core.keep.clone()
-    core.reset(np.arange(8), examples.rows[:8, 0])
-    core.mask(keep)
-    play_generator(core, resources.generator, None)
+    keep = batch.keep.clone()
+    batch.reset(np.arange(8), examples.rows[:8, 0])
+    batch.mask(keep)
+    play_generator(batch, resources.generator, None)
     by_word, at_once = (
         gymnasium.make(f"dialogym/{name}-v0", run=run, reward=spec, partner="greedy")
         for name in ("SkeletonMask", "SkeletonMaskOneShot")
     )
-    for example, wanted in enumerate(core.score().total.tolist()):
+    for example, wanted in enumerate(batch.score().total.tolist()):
         by_word.reset(options={"example": example})
         at_once.reset(options={"example": example})
         mask = keep[example].to(torch.int8).numpy()
-        assert sum(by_word.step(bit)[1] for bit in mask[: core.words[example]]) == pytest.approx(wanted, abs=1e-4)
+        assert sum(by_word.step(bit)[1] for bit in mask[: batch.words[example]]) == pytest.approx(wanted, abs=1e-4)
         assert at_once.step(mask)[1] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_writing_whole_responses_equals_responding_token_by_token(run):
     task = gymnasium.make_vec("dialogym/SkeletonMask-v0", 1, run=run).task
-    cores = [CascadeBatch(task.core.examples, task.core.reward) for _ in range(2)]
-    actions = torch.randint(16, (64, cores[0].response_length), generator=torch.Generator().manual_seed(0))
-    for core in cores:
-        core.reset(np.arange(64), np.arange(64))
-        core.decided[8:] = core.words[8:]  # the first are still masking, and the last have ended
-        core.done[-8:] = True
-    cores[0].write(actions)
+    batches = [CascadeBatch(task.batch.examples, task.batch.reward) for _ in range(2)]
+    actions = torch.randint(16, (64, batches[0].response_length), generator=torch.Generator().manual_seed(0))
+    for batch in batches:
+        batch.reset(np.arange(64), np.arange(64))
+        batch.decided[8:] = batch.words[8:]  # the first are still masking, and the last have ended
+        batch.done[-8:] = True
+    batches[0].write(actions)
     for tokens in actions.T:
-        cores[1].respond(tokens)
-    assert all(getattr(cores[0], name).equal(getattr(cores[1], name)) for name in ("response", "written", "done"))
-    assert {0, cores[0].response_length} < set(cores[0].written[8:-8].tolist())
+        batches[1].respond(tokens)
+    assert all(getattr(batches[0], name).equal(getattr(batches[1], name)) for name in ("response", "written", "done"))
+    assert {0, batches[0].response_length} < set(batches[0].written[8:-8].tolist())

@@ -21,7 +21,7 @@ from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
 from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_responses
 from dialogym.errors import DialogymError
-from dialogym.jobs.launch import Launch, check_training, inherited, launch
+from dialogym.jobs.launch import Launch, check_training, inherited, launch, require_weight
 from dialogym.models.devices import pick_device
 from dialogym.processes import by_first
 from dialogym.progress import Progress
@@ -88,7 +88,7 @@ def start_run(
     """Work out a run's settings, make every quick check, fill its folder, and pretrain what it lacks."""
     with launch(command, options, display) as start:
         chosen, folder, shown = start.chosen, start.folder, start.display
-        if trains_on(start.given_terms, "skeleton_f1"):
+        if trains_on(start.given_terms.get("reward", []), "skeleton_f1"):
             chosen.setdefault("retrieval", "response")
         # Only the first process works these out.
         plan = cache(lambda: _resumed_plan(start, schema) if start.is_resumed else make_plan(chosen, schema))
@@ -216,8 +216,7 @@ def check_trainer(settings: Settings, objects: Mapping[str, Any]) -> Baseline | 
 
 def check_rewards(settings: Settings, terms: list[Term]) -> None:
     check_training(settings)
-    if not any(term.weight for term in terms):
-        raise DialogymError("Every reward has weight 0, so there is nothing to train on. Add one with a weight.")
+    require_weight(terms)
     if trains_on(terms, "skeleton_f1") and settings.retrieval != "response":
         raise DialogymError("The reward skeleton_f1 needs --retrieval response: only quadruples have proxy skeletons.")
     if settings.refresh_every and not trains_on(terms, "critic", "match"):
@@ -231,14 +230,14 @@ def _try_users_code(terms: list[Term], baseline: Baseline | None, corpus: Corpus
     rng, train = np.random.default_rng(0), corpus.split("train")
     own = [term for term in terms if term.reward is not None] or (lambda each: rng.random(len(each)))
     examples = Examples(corpus, rng.choice(train, (_TRIAL_QUERIES, 2)), train)
-    core = CascadeBatch(examples, Mix(own), pick_device(settings.device))
+    batch = CascadeBatch(examples, Mix(own), pick_device(settings.device))
     every = np.arange(_TRIAL_QUERIES)
-    core.reset(every, examples.random_pairs(every, rng.random(len(every))), settings.samples)
-    core.mask(torch.from_numpy(rng.random(core.keep.shape) < 0.5).to(core.device))
-    play_responses(core, core.retrieved_response)
-    rewards = core.score().total.view(len(every), -1)
+    batch.reset(every, examples.random_pairs(every, rng.random(len(every))), settings.samples)
+    batch.mask(torch.from_numpy(rng.random(batch.keep.shape) < 0.5).to(batch.device))
+    play_responses(batch, batch.retrieved_response)
+    rewards = batch.score().total.view(len(every), -1)
     if baseline:
-        advantages(baseline, settings.baseline, Groups(rewards, core.episodes(), lambda: rewards[:, 0]))
+        advantages(baseline, settings.baseline, Groups(rewards, batch.episodes(), lambda: rewards[:, 0]))
 
 
 def _copy_inherited_parts(folder: RunFolder, plan: Plan, corpus: Corpus) -> None:

@@ -1,6 +1,7 @@
 """How every training command starts, resumes or continues a run: its options, its folder, the lock and the log."""
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ from dialogym.runs.log import RunLog, check_trackers
 from dialogym.settings import CommonSettings, read_config, with_config
 from dialogym.trust import remember, trusting, vet
 
-_OBJECTS = ("baseline", "algorithm")
+_CODE, _DATA = ("baseline", "algorithm", "partner", "env"), ("prompts", "test_prompts")
 
 
 @contextmanager
@@ -60,6 +61,11 @@ def check_training(settings: Any) -> None:
     check_judge(settings.judge, settings.critic)
 
 
+def require_weight(terms: Iterable[Term]) -> None:
+    if not any(term.weight for term in terms):
+        raise DialogymError("Every reward has weight 0, so there is nothing to train on. Add one with a weight.")
+
+
 def inherited(source: RunFolder, stored: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the `stored` settings of `source` that a run which starts from it takes, since it chose no others."""
     taken = {name: value for name, value in stored.items() if name not in chosen}
@@ -75,18 +81,18 @@ class Launch:
         if not (self._callback is None or callable(self._callback)):
             raise DialogymError("callback must be a function, which is given each line of metrics.jsonl as a dict.")
         self._command, self._held, self.display = command, held, shown
-        self.objects = {name: given[name] for name in _OBJECTS if not isinstance(given.get(name, ""), str)}
-        """The user's own code that was passed from Python, and not by name."""
-        self.chosen = with_config(config, given | {name: spec_of(own) for name, own in self.objects.items()})
-        """The settings that were given, over those of `config`. Rewards and `objects` stand in it by their names."""
+        self.objects = {n: given[n] for n in _CODE + _DATA if not isinstance(given.get(n, ""), str | os.PathLike)}
+        """The user's own code and data that were passed from Python, and not by name."""
+        names = {name: spec_of(own) if name in _CODE else "" for name, own in self.objects.items()}
+        self.chosen = with_config(config, given | names)
+        """The settings that were given, over those of `config`. Rewards and code stand in it by their names."""
         self._earlier = ""
         path = by_first(lambda: Path(out).expanduser() if out else fresh_path(command))
         self.folder = RunFolder(path)
         self.is_resumed = by_first(lambda: is_resumed(path, resume, bool(out), bool(self.chosen), shown))
         by_first(self._reopen if self.is_resumed else lambda: require_unused(path))
-        self.given_terms = parse_terms(self.chosen["reward"]) if self.chosen.get("reward") else []
-        if self.given_terms:
-            self.chosen["reward"] = [term.spec for term in self.given_terms]
+        self.given_terms = {n: parse_terms(self.chosen[n]) for n in ("reward", "turn_reward") if self.chosen.get(n)}
+        self.chosen |= {name: [term.spec for term in terms] for name, terms in self.given_terms.items()}
 
     def settings(self, schema: type[CommonSettings]) -> Any:
         """A new run's are the chosen ones. A resumed run's are its own, and no chosen one may differ from them."""
@@ -97,10 +103,15 @@ class Launch:
         self._held.enter_context(frozen_in(settings.frozen_precision))
         self._earlier = settings.continue_from
 
-    def terms(self, settings: Any) -> list[Term]:
+    def option(self, settings: CommonSettings, name: str) -> Any:
+        """The object that was given, or else the setting. None if there is neither."""
+        return self.objects.get(name, getattr(settings, name) or None)
+
+    def terms(self, settings: CommonSettings, name: str = "reward") -> list[Term]:
         """The rewards that were given, or else those that `settings` name. Each is loaded once."""
-        self.given_terms = self.given_terms or parse_terms(settings.reward)
-        return self.given_terms
+        if name not in self.given_terms:
+            self.given_terms[name] = parse_terms(getattr(settings, name))
+        return self.given_terms[name]
 
     def begin(self, settings: CommonSettings, fill: Callable[[Path], object] | None = None) -> RunLog:
         """Make a new run's folder, which appears with what `fill` writes, or clear a resumed one of damage."""

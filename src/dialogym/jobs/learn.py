@@ -24,12 +24,11 @@ from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
 from dialogym.models.turns import Trainable
-from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
 from dialogym.reports.pages import Report
-from dialogym.rewards.mix import RewardSpec, parse_terms
+from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.folder import START, RunFolder
 
 FORMAT_VERSION = 2
@@ -52,22 +51,19 @@ def learn(
     keywords. The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
     """
     options |= {"model": _model_name(model), "prompts": prompts, "reward": reward}
-    given = _take_objects(options)
+    if isinstance(keywords := options.get("template"), Mapping):
+        options["template"] = [f"{name}={json.dumps(value, default=str)}" for name, value in keywords.items()]
     with launch("learn", options, progress) as start:
         if start.is_resumed:
             start.settings(LearnSettings)  # one that differs is refused, even where nothing is left to do
         if not by_first(lambda: start.is_resumed and _is_finished(start)):
-            run = _Run(start, given)
+            run = _Run(start)
             log = start.begin(run.settings, run.fill)
             log.note(f"The run's folder is {start.folder.path}.")
             if not by_first(lambda: start.folder.has("trained")):
                 run.train(log)
             by_first(run.reporter.write)
         return Report(by_first(lambda: read_json(start.folder.part("report.json"))) | {"run": str(start.folder.path)})
-
-
-def is_learn_run(path: str | Path) -> bool:
-    return (Path(path).expanduser() / "learn.json").is_file()
 
 
 def load_learned(path: str | Path, stage: str = "after", **options: Any) -> Policy:
@@ -102,22 +98,7 @@ def _model_name(model: Any) -> str | None:
     return str((_open(path).part("trained") / "model" if (path / "run.json").is_file() else path).resolve())
 
 
-def _take_objects(options: dict[str, Any]) -> dict[str, Any]:
-    """Those that are no names. What is left in `options` is what the run's settings can say of them."""
-    names = ("prompts", "test_prompts", "partner", "env")
-    given = {name: options.pop(name) for name in names if not isinstance(options.get(name), str | os.PathLike | None)}
-    options |= {name: spec_of(given[name]) for name in ("partner", "env") if name in given}
-    if isinstance(options.get("template"), Mapping):
-        options["template"] = [
-            f"{name}={json.dumps(value, default=str)}" for name, value in options["template"].items()
-        ]
-    if options.get("turn_reward"):
-        given["turn_reward"] = parse_terms(options["turn_reward"])
-        options["turn_reward"] = [term.spec for term in given["turn_reward"]]
-    return given
-
-
-def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, Callable[[], Scenario]]:
+def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
     """A new run's defaults are its scenario's, whose code is loaded only once the settings that name it are trusted."""
     settings = start.settings(LearnSettings)
     if settings.continue_from and not start.is_resumed:
@@ -128,7 +109,7 @@ def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, C
         for name in ("model", "lora_rank", "env", "data", "imitation_steps"):
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
-    scenario = open_scenario(given.get("env", settings.env))
+    scenario = open_scenario(start.option(settings, "env"))
     if not (start.is_resumed or settings.continue_from):
         settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), start.chosen)
     if settings.data and settings.env != NEGOTIATION:
@@ -145,14 +126,14 @@ def _settings(start: Launch, given: Mapping[str, Any]) -> tuple[LearnSettings, C
 class _Run:
     """The constructor makes every check. A new run has nothing on disk yet."""
 
-    def __init__(self, start: Launch, given: Mapping[str, Any]) -> None:
-        settings, scenario = _settings(start, given)
+    def __init__(self, start: Launch) -> None:
+        settings, scenario = _settings(start)
         start.adopt(settings)
         self.folder, self.settings = start.folder, settings
         self._algorithm = CheckedAlgorithm(settings, start.objects.get("algorithm"), CLIPPED)
         self._algorithm.try_out(settings, pick_device(settings.device))
-        self.prompts = Prompts.of_run(start, settings, scenario(), given)
-        self.conversations = open_conversations(start, settings, scenario, given)
+        self.prompts = Prompts.of_run(start, settings, scenario())
+        self.conversations = open_conversations(start, settings, scenario)
         prompts = self.prompts.train + self.prompts.held_out
         self.conversations.try_rewards(prompts, start.display)
         for mix in self.conversations.rewards:

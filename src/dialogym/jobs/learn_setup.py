@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from dialogym.envs.conversations import Conversations
 from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, write_text
-from dialogym.jobs.launch import Launch
+from dialogym.jobs.launch import Launch, require_weight
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage
 from dialogym.models.hub import fetch, identify
@@ -24,26 +24,21 @@ from dialogym.models.state import load_state, state_of
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy
 from dialogym.progress import Progress
-from dialogym.rewards.mix import NO_TERMS, Mix, parse_terms
+from dialogym.rewards.mix import NO_TERMS, Mix
 from dialogym.runs.folder import START, RunFolder
 from dialogym.settings import RewardSettings
 
 _PROMPTS, _ADAPTER = "prompts.jsonl", "lora.safetensors"
 
 
-def open_conversations(
-    start: Launch, settings: LearnSettings, scenario: Callable[[], Scenario], given: Mapping[str, Any]
-) -> Conversations:
-    """`given` has the options that came from Python as objects, and not by name."""
+def open_conversations(start: Launch, settings: LearnSettings, scenario: Callable[[], Scenario]) -> Conversations:
     options = {"device": settings.device, "progress": start.display} | settings.of(RewardSettings)
     del options["reward"]
-    turn_terms = given.get("turn_reward") or (settings.turn_reward and parse_terms(settings.turn_reward))
-    at_end = Mix(NO_TERMS if turn_terms and not settings.reward else start.terms(settings), **options)
-    by_turn = Mix(turn_terms, at_end.models) if turn_terms else None
+    at_end = Mix(NO_TERMS if settings.turn_reward and not settings.reward else start.terms(settings), **options)
+    by_turn = Mix(start.terms(settings, "turn_reward"), at_end.models) if settings.turn_reward else None
     conversations = Conversations(scenario, at_end, by_turn, None, settings.turns)
-    if not any(term.weight for term in conversations.named_terms):
-        raise DialogymError("Every reward has weight 0, so there is nothing to train on. Add one with a weight.")
-    if partner := given.get("partner") or settings.partner:
+    require_weight(conversations.named_terms)
+    if partner := start.option(settings, "partner"):
         if settings.turns == 1 and settings.env == CHAT:
             raise DialogymError("A partner speaks between the agent's turns, and there is only one. Add --turns N.")
         conversations.partner = open_policy(partner, settings.device, settings.max_new_tokens, settings.temperature)
@@ -55,21 +50,20 @@ class Prompts(NamedTuple):
     held_out: list[Dialogue]
 
     @classmethod
-    def of_run(cls, start: Launch, settings: LearnSettings, rules: Scenario, given: Mapping[str, Any]) -> "Prompts":
+    def of_run(cls, start: Launch, settings: LearnSettings, rules: Scenario) -> "Prompts":
         """A resumed run has its own. One that continues another takes that one's, unless it is given some."""
+        source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
         if start.is_resumed:
             train, held_out = cls._stored(start.folder)
-        elif settings.continue_from and not ("prompts" in given or "prompts" in start.chosen):
+        elif settings.continue_from and "prompts" not in start.chosen:
             earlier = RunFolder.open(settings.continue_from)
-            is_same = settings.system_prompt == earlier.settings(LearnSettings).system_prompt
-            if not is_same or settings.test_prompts or "test_prompts" in given:
+            if test is not None or settings.system_prompt != earlier.settings(LearnSettings).system_prompt:
                 raise DialogymError(
                     f"This run would take its prompts from {earlier.path}, as they are. To change the system prompt "
                     "or the test prompts, give --prompts too."
                 )
             train, held_out = cls._stored(earlier)
         else:
-            source, test = (given.get(name, getattr(settings, name) or None) for name in ("prompts", "test_prompts"))
             train, held_out = cls._new(rules, source, test, settings.system_prompt, start.display)
         return cls(train, held_out[: settings.test_queries])
 

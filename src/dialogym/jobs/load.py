@@ -10,7 +10,7 @@ from dialogym.agents.cascade import Cascade, starting_agents
 from dialogym.corpus.dialogues import turns_of
 from dialogym.errors import DialogymError
 from dialogym.jobs.compare import open_system
-from dialogym.jobs.learn import is_learn_run, load_learned
+from dialogym.jobs.learn import load_learned
 from dialogym.models.devices import autocast
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, copied_dialogues
@@ -64,7 +64,7 @@ def load(
         raise DialogymError("--system needs the folder of a comparison, as in: dialogym chat runs/all --system jnt")
     if stage == "before" and (folder is None or is_comparison):
         raise DialogymError(f"Only a run of cascade, sb3 or learn has a stage before its training, and {run} is none.")
-    if "beam" in settings and (folder is None or is_learn_run(folder.path)):
+    if "beam" in settings and (folder is None or folder.command == "learn"):
         raise DialogymError(f"Only a cascade or a compared system has a beam, and {run} is neither.")
     if folder is None:
         try:
@@ -73,7 +73,7 @@ def load(
             if str(error).startswith("Cannot download") and not os.path.exists(run):
                 error.args = (f"There is no folder {run}. {error}",)  # it may be a mistyped run, and no model's name
             raise
-    if is_learn_run(folder.path):
+    if folder.command == "learn":
         return load_learned(folder.path, stage, **settings)
     for name in _OF_CHAT_MODELS & settings.keys():
         raise DialogymError(f"{name} is for a chat model. A cascade decodes by beam search: give it a beam instead.")

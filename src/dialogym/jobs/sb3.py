@@ -69,7 +69,7 @@ class Sb3Trainer:
         network = self.model.policy.network
         self.agents = (network, resources.lstm) if self._agent == "masker" else (resources.masker, network)
         """The learning agent and its frozen partner, in the cascade's order."""
-        self.reward, self.episodes = env.task.core.reward, 0
+        self.reward, self.episodes = env.task.batch.reward, 0
         self._finished: list[dict[str, Any]] = []
 
     def stateful(self) -> Stateful:
@@ -105,10 +105,3 @@ class Sb3Trainer:
         steps = zip(variables["infos"], variables["rewards"], variables["dones"], strict=True)
         self._finished += [info | {"reward": float(reward)} for info, reward, done in steps if done]
         return True
-
-
-make_trainer = Sb3Trainer
-
-
-def agents_of(trainer: Sb3Trainer, _: Any) -> Any:
-    return trainer.agents
