@@ -67,7 +67,7 @@ def test_run_says_that_it_starts_from_before_the_training_and_how_much_it_cannot
     lines = [f"{a} {b} {c}\t{c} {a} {b}" for a in words for b in words for c in words[:2]]
     long = [f"{n} {' '.join(words * 3)}\t{n} да" for n in range(1800)]
     (tmp_path / "russian.tsv").write_text("\n".join(["query\tresponse", *lines, *long]))
-    result = cli("cascade", "--run", run, "--data", "russian.tsv", "--steps", 1, "--out", "out")
+    result = cli("cascade", "--run", run, "--data", "russian.tsv", "--steps", 1, "--test-queries", 8, "--out", "out")
     for text in ("--continue-from", "90% are too long", "--max-length 31 would keep 100%", "unknown"):
         assert text in result.err
     assert json.loads((tmp_path / "out/report.json").read_text())["verdict"] == "unknown"

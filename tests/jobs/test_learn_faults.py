@@ -76,7 +76,8 @@ def learn(model, tmp_path):
 def train(request):
     """Each of the two commands that checkpoint their reinforcement learning."""
     call = request.getfixturevalue(request.param)
-    return lambda out="out", **options: call(out, **{"steps": 4, "check_every": 1} | options)
+    brief = {"steps": 4, "check_every": 1, "batch": 2, "test_queries": 4, "check_queries": 4}
+    return lambda out="out", **options: call(out, **brief | options)
 
 
 def weights(report):

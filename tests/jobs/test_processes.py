@@ -1,21 +1,42 @@
-"""Two CPU processes under torchrun. Run as a script, this file stores one step's gradient."""
+"""Two CPU processes under torchrun. Each start costs three imports of torch, so one serves several tests."""
 
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
-from dialogym import processes
 from dialogym.agents import estimators
 from dialogym.agents.reinforce import Reinforce
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.rewards.mix import Mix
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.resources import Resources
+
+# It stores one step's gradient, runs `learn`, and then fails in the second process alone.
+SCRIPT = """
+import runpy, signal, sys, torch
+from dialogym import DialogymError, processes
+from dialogym.experiments import learn
+from dialogym.experiments._command import command
+
+@command
+def main(argv):
+    tests, run, folder, *options = argv
+    with processes.joined():
+        torch.save(runpy.run_path(tests)["gradients"](run), f"{folder}/{processes.rank()}.pt")
+        learn.main([*options, "--out", f"{folder}/two"])
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if processes.gathered(0) and processes.rank():
+            raise DialogymError("The reward failed.")
+        processes.gathered(0)
+
+main(sys.argv[1:])
+"""
 
 
 def gradients(run):
@@ -29,14 +50,14 @@ def gradients(run):
 
 def gradient(run):
     resources = Resources.open(run, device="cpu")
-    core = CascadeBatch(
+    batch = CascadeBatch(
         Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), resources.device
     )
     settings = resources.settings.model_copy(update={"clip_norm": 1e9})
-    trainer = Reinforce(core, resources.masker, resources.generator, settings)
+    trainer = Reinforce(batch, resources.masker, resources.generator, settings)
     trainer.step()
     weights = [*trainer.masker.parameters(), *trainer.generator.parameters()]
-    return len(core), torch.cat([weight.grad.flatten() for weight in weights])
+    return len(batch), torch.cat([weight.grad.flatten() for weight in weights])
 
 
 def torchrun(*arguments, fails=False):
@@ -49,61 +70,51 @@ def torchrun(*arguments, fails=False):
     return result.stderr if fails else result.stdout
 
 
-def test_two_processes_give_the_gradient_of_one(run, tmp_path):
-    torchrun(__file__, run, tmp_path)
+@pytest.fixture(scope="module")
+def pair(run, tiny, tmp_path_factory):
+    """The folder that two processes of `SCRIPT` wrote, the options of their `learn`, and their standard error."""
+    folder = tmp_path_factory.mktemp("pair")
+    (folder / "prompts.txt").write_text("\n".join(f"Do you like {'tea ' * count}?" for count in range(12)))
+    (folder / "mine.py").write_text(
+        "def long(episodes):\n    return [len(text) for text in episodes.responses]\n"
+        "def asks(dialogues, seeds):\n    return [('So?', 'Tea?')[seed % 2] for seed in seeds]\n"
+    )
+    options = ["--model", tiny.gpt2, "--prompts", folder / "prompts.txt", "--reward", folder / "mine.py:long"]
+    options += ["--turns", "2", "--partner", folder / "mine.py:asks"]
+    options += "--algorithm ppo --epochs 2 --size smoke --max-new-tokens 4 --device cpu".split()
+    (folder / "learn.py").write_text(SCRIPT)  # only a command of that name may run in several processes
+    said = torchrun("--", folder / "learn.py", __file__, run, folder, *options, fails=True)
+    return SimpleNamespace(folder=folder, options=options, said=said)
+
+
+def test_two_processes_give_the_gradient_of_one(run, pair):
     episodes, whole = gradients(run)
     assert whole.norm() > 0.1
     for rank in range(2):
-        played, shared = torch.load(tmp_path / f"{rank}.pt")
+        played, shared = torch.load(pair.folder / f"{rank}.pt")
         assert played == episodes / 2
         assert (shared - whole).norm() < 1e-5 * whole.norm()
 
 
 @pytest.mark.slow
 def test_two_processes_make_one_whole_run(toy_config, tmp_path):
-    printed = torchrun("-m", "--", "dialogym", "cascade", "--config", toy_config, "--out", tmp_path / "run")
+    brief = [f"--{network}-steps=10" for network in ("masker", "generator", "inverse", "judge", "matcher")]
+    printed = torchrun("-m", "--", "dialogym", "cascade", "--config", toy_config, *brief, "--out", tmp_path / "run")
     assert printed.count("perplexity") == 1
     assert json.loads((tmp_path / "run/report.json").read_text())["critic"]["beats_random"] > 0.7
 
 
-def test_two_processes_learn_as_one_does(tiny, cli, tmp_path):
+def test_two_processes_learn_as_one_does(pair, cli):
     """By PPO, whose advantages depend on the whole batch."""
-    (tmp_path / "prompts.txt").write_text("\n".join(f"Do you like {'tea ' * count}?" for count in range(12)))
-    (tmp_path / "mine.py").write_text(
-        "def long(episodes):\n    return [len(text) for text in episodes.responses]\n"
-        "def asks(dialogues, seeds):\n    return [('So?', 'Tea?')[seed % 2] for seed in seeds]\n"
-    )
-    given = f"--model {tiny.gpt2} --prompts prompts.txt --reward mine.py:long --turns 2 --partner mine.py:asks"
-    given = f"{given} --algorithm ppo --epochs 2 --size smoke --max-new-tokens 4 --device cpu --out".split()
-    assert cli("learn", *given, "one").status == 0
-    torchrun("-m", "--", "dialogym", "learn", *given, "two")
-    one, two = (RunFolder.open(name) for name in ("one", "two"))
+    assert cli("learn", *pair.options, "--out", "one").status == 0
+    one, two = RunFolder.open("one"), RunFolder.open(pair.folder / "two")
     for alone, shared in zip(*(list(run.read_lines("metrics.jsonl"))[1:] for run in (one, two)), strict=True):
         for name in ("reward", "kl", "gradient_norm"):
             assert shared[name] == pytest.approx(alone[name], rel=1e-3, abs=1e-4)
     assert list(one.read_lines("samples.jsonl")) == list(two.read_lines("samples.jsonl"))
 
 
-def test_a_process_that_outlives_another_says_so_without_a_traceback(tmp_path):
-    (tmp_path / "learn.py").write_text(
-        "import signal\n"
-        "from dialogym import DialogymError, processes\n"
-        "from dialogym.experiments._command import command\n"
-        "@command\n"
-        "def main(argv):\n"
-        "    signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
-        "    with processes.joined():\n"
-        "        if processes.gathered(0) and processes.rank():\n"
-        "            raise DialogymError('The reward failed.')\n"
-        "        processes.gathered(0)\n"
-        "main()\n"
-    )
-    said = torchrun(tmp_path / "learn.py", fails=True)
-    assert "Error: The reward failed." in said
-    assert "Error: Another process of this run has stopped." in said
-    assert "RuntimeError" not in said
-
-
-if __name__ == "__main__":
-    with processes.joined():
-        torch.save(gradients(sys.argv[1]), f"{sys.argv[2]}/{processes.rank()}.pt")
+def test_a_process_that_outlives_another_says_so_without_a_traceback(pair):
+    assert "Error: The reward failed." in pair.said
+    assert "Error: Another process of this run has stopped." in pair.said
+    assert "RuntimeError" not in pair.said

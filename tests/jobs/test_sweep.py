@@ -3,12 +3,13 @@ import json
 import pytest
 
 QUICK = ("--steps", 2, "--check-every", 1, "--test-queries", 20, "--check-queries", 10)
+BRIEF = [f"--{network}-steps=5" for network in ("masker", "generator", "inverse", "critic", "judge", "matcher")]
 
 
 @pytest.mark.slow
 def test_a_sweep_pretrains_once_and_summarises_its_runs(cli, toy_config, tmp_path):
     arguments = ("sweep", "--config", toy_config, "--baselines", "none,learned", "--seeds", 2, "--out", "s", *QUICK)
-    result = cli(*arguments)
+    result = cli(*arguments, *BRIEF)
     assert (result.status, result.err.count("Pretrain the masker ...")) == (0, 1)
     summary = (tmp_path / "s/sweep.json").read_text()
     variant = json.loads(summary)["variants"]["learned"]
@@ -18,28 +19,15 @@ def test_a_sweep_pretrains_once_and_summarises_its_runs(cli, toy_config, tmp_pat
     assert first != second
     assert variant["episodes"] == [0, 64, 128]
     assert (tmp_path / "s/curves.png").read_bytes().startswith(b"\x89PNG")
-    assert "Reinforce" not in cli(*arguments, "--resume").err
+    assert "Reinforce" not in cli(*arguments, *BRIEF, "--resume").err
     assert (tmp_path / "s/sweep.json").read_text() == summary
 
 
 def test_algorithms_and_rewards_with_markup_in_their_names(cli, run, tmp_path):
     (tmp_path / "$_{a$.py").write_text("one = lambda episodes: [1] * len(episodes)")
     rewards = "length+$_{a$.py:one=0.5"
-    result = cli(
-        "sweep",
-        "--run",
-        run,
-        "--algorithms",
-        "reinforce",
-        "a2c",
-        "--rewards",
-        rewards,
-        "--seeds",
-        1,
-        "--out",
-        "s",
-        *QUICK,
-    )
+    axes = "--algorithms", "reinforce", "a2c", "--rewards", rewards
+    result = cli("sweep", "--run", run, *axes, "--seeds", 1, "--out", "s", *QUICK)
     assert result.status == 0
     assert list(json.loads((tmp_path / "s/sweep.json").read_text())["variants"]) == [
         f"{rewards}, reinforce",

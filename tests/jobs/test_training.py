@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import dialogym
 from dialogym.progress import Progress
 
+UNMEASURED = {"steps": 1, "test_queries": 4, "check_queries": 4}  # where the report does not matter
 FIGURES = (
     "reward reward_error mismatched_reward dist1 dist2 length keep_share decoded_reward bleu2 unique_share perplexity"
 )
@@ -68,7 +69,7 @@ def test_skeleton_use_plays_each_kind_of_skeleton(retrain):
 
 
 def test_mismatching_costs_only_a_reward_that_reads_the_query(retrain):
-    blind, critic = retrain("a", reward="length")["before"], retrain("b", reward="match")["before"]
+    blind, critic = (retrain(name, reward=name, steps=1)["before"] for name in ("length", "match"))
     assert blind["mismatched_reward"] == pytest.approx(blind["reward"])
     assert critic["mismatched_reward"] < critic["reward"] - 0.3
 
@@ -80,7 +81,7 @@ def test_pairs_that_the_models_were_pretrained_on_are_never_evaluated(retrain, r
         Path(toy["data"][0]).read_text().replace("like", "enjoy").replace("love", "adore")
     )
     shutil.copy(toy["data"][0], tmp_path / "test.jsonl")
-    report = retrain(data=[tmp_path / "train.jsonl", tmp_path / "test.jsonl"], test_queries=999)
+    report = retrain(data=[tmp_path / "train.jsonl", tmp_path / "test.jsonl"], test_queries=999, steps=1, beam=1)
     assert report["corpus"]["test_seen_in_training"] > 500
     corpus = resources.corpus
     trained = {(corpus.query(pair), corpus.response(pair)) for pair in corpus.critic_pairs}
@@ -88,7 +89,7 @@ def test_pairs_that_the_models_were_pretrained_on_are_never_evaluated(retrain, r
 
 
 def test_a_recipe_overrules_what_a_runs_config_spells_out(retrain, run, tmp_path):
-    retrain(config=run / "config.toml", recipe="paper")
+    retrain(config=run / "config.toml", recipe="paper", critic_steps=5, **UNMEASURED)
     config = tomllib.loads((tmp_path / "out/config.toml").read_text())
     assert (config["baseline"], config["generator_anchor"], config["from_scratch"]) == ("none", 0, False)
 
@@ -118,7 +119,7 @@ def test_another_reward_costs_no_pretraining_and_is_learnt(retrain, tmp_path):
 
 def test_a_hacked_run_says_so_live_and_in_its_report(retrain):
     live = Recorder()
-    report = retrain(recipe="paper", reward="length", steps=40, generator_rate=0.02, progress=live)
+    report = retrain(recipe="paper", reward="length", steps=40, generator_rate=0.02, critic_steps=5, progress=live)
     assert "Train the critic" in live.stages  # the paper recipe has a critic of its own
     for warnings in (live.warnings, report["warnings"]):
         assert any("perplexity" in warning for warning in warnings)
@@ -134,7 +135,7 @@ def test_a_gain_that_holds_for_any_query_is_called_out(retrain):
 
 
 def test_equal_rewards_are_shown_and_do_no_harm(retrain, tmp_path):
-    retrain(reward=lambda episodes: [0.1] * len(episodes), masker_anchor=0, generator_anchor=0)
+    retrain(reward=lambda episodes: [0.1] * len(episodes), masker_anchor=0, generator_anchor=0, **UNMEASURED)
     last = lines(tmp_path / "out/metrics.jsonl")[-1]
     assert (last["tied_groups"], last["masker/gradient_norm"], last["generator/gradient_norm"]) == (1, 0, 0)
 
@@ -146,14 +147,14 @@ def test_each_term_of_a_mix_logs_the_share_of_groups_in_which_it_differed(retrai
     def by_query(episodes):
         return [*map(len, episodes.queries)]
 
-    retrain(reward=[first, by_query], steps=1, batch=4)
+    retrain(reward=[first, by_query], batch=4, **UNMEASURED)
     last = lines(tmp_path / "out/metrics.jsonl")[-1]
     assert (last["coverage/first"], last["coverage/by_query"], last["tied_groups"]) == (0.25, 0, 0.75)
 
 
 def test_an_anchored_masker_goes_on_learning_proxy_skeletons(retrain, tmp_path):
     for name, weight in (("with", 1), ("without", 0)):
-        retrain(name, reward=lambda episodes: [0.1] * len(episodes), steps=1, proxy_weight=weight)
+        retrain(name, reward=lambda episodes: [0.1] * len(episodes), proxy_weight=weight, **UNMEASURED)
     norms = [lines(tmp_path / name / "metrics.jsonl")[-1]["masker/gradient_norm"] for name in ("with", "without")]
     assert norms[0] > 1e-3 > norms[1]
 
@@ -165,7 +166,7 @@ def test_a_users_baseline_from_a_file_or_as_a_callable(retrain, tmp_path):
 
 
 def test_skeleton_f1_trains_under_response_retrieval(retrain, tmp_path):
-    retrain(reward="skeleton_f1")
+    retrain(reward="skeleton_f1", **UNMEASURED)
     assert tomllib.loads((tmp_path / "out/config.toml").read_text())["retrieval"] == "response"
 
 
@@ -173,19 +174,16 @@ def test_a_runs_models_train_on_another_corpus(retrain, toy, run, tmp_path):
     (tmp_path / "less.jsonl").write_text(
         "\n".join(Path(toy["data"][0]).read_text().splitlines()[:200]).replace("tea", "cocoa")
     )
-    assert retrain(data=tmp_path / "less.jsonl")["corpus"]["conversations"] == 200
+    assert retrain(data=tmp_path / "less.jsonl", **UNMEASURED)["corpus"]["conversations"] == 200
     assert (tmp_path / "out/corpus/vocabulary.json").read_text() == (run / "corpus/vocabulary.json").read_text()
 
 
 def test_tensorboard_gets_the_figures(retrain, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    retrain(tensorboard=True)
-    assert [event.step for event in EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("reward")] == [
-        1,
-        2,
-        3,
-    ]
+    retrain(tensorboard=True, **UNMEASURED | {"steps": 3})
+    events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload().Scalars("reward")
+    assert [event.step for event in events] == [1, 2, 3]
 
 
 def test_chat_answers_anything_one_line_each_from_a_moved_run(cli, run, tmp_path):

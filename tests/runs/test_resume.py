@@ -21,6 +21,16 @@ from dialogym.settings import Settings
 
 STAGES = ["Pretrain the masker", "Pretrain the generator", "Train a second critic", "Train the critic"]
 REINFORCE = "Reinforce both agents"
+BRIEF = {f"{network}_steps": 5 for network in ("masker", "generator", "inverse", "critic", "judge", "matcher")}
+BRIEF |= {"critic_samples": 32, "batch": 4, "test_queries": 8, "check_queries": 4}
+
+
+@pytest.fixture(scope="module")
+def run(toy, tmp_path_factory):
+    """In place of the shared one. These tests repeat its stages, and need no model that has learned anything."""
+    out = tmp_path_factory.mktemp("brief") / "run"
+    dialogym.train(out=out, progress=Progress(), **toy | BRIEF)
+    return out
 
 
 class Stopper(Progress):
@@ -51,13 +61,19 @@ def resume(path, **options):
     return progress
 
 
-@pytest.fixture
-def stopped(run, tmp_path):
-    """The shared run, stopped after three steps of reinforcement learning."""
-    shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("trained", "report.json", "samples.jsonl"))
+@pytest.fixture(scope="module")
+def stopped_once(run):
+    results = shutil.ignore_patterns("trained", "report.json", "samples.jsonl")
+    out = shutil.copytree(run, run.with_name("stopped"), ignore=results)
     with pytest.raises(KeyboardInterrupt):
-        dialogym.train(out=tmp_path / "run", resume=True, checkpoint_seconds=0, progress=Stopper(REINFORCE))
-    return tmp_path / "run"
+        dialogym.train(out=out, resume=True, checkpoint_seconds=0, progress=Stopper(REINFORCE))
+    return out
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """That run, stopped after three steps of reinforcement learning."""
+    return shutil.copytree(stopped_once, tmp_path / "run")
 
 
 def test_ctrl_c_in_every_stage_loses_no_step(run, tmp_path, monkeypatch):
@@ -96,7 +112,7 @@ class Drifting:
     ],
 )
 def test_baselines_critics_and_a_users_reward_keep_their_state(retrain, tmp_path, options):
-    options |= {"steps": 5, "checkpoint_seconds": 0}
+    options |= {"steps": 5, "checkpoint_seconds": 0, "batch": 4, "test_queries": 8, "check_queries": 4}
     retrain("whole", **options)
     with pytest.raises(KeyboardInterrupt):
         retrain("broken", progress=Stopper(REINFORCE), **options)
@@ -132,7 +148,9 @@ def test_a_damaged_model_is_named_and_trained_again_at_no_cost_to_the_stage_in_p
 def test_a_damaged_copy_is_copied_again_once_its_source_is_back(run, tmp_path):
     shutil.copytree(run, tmp_path / "base")
     with pytest.raises(KeyboardInterrupt):
-        dialogym.train(run=tmp_path / "base", out=tmp_path / "run", seed=5, steps=4, progress=Stopper(REINFORCE))
+        dialogym.train(
+            run=tmp_path / "base", out=tmp_path / "run", seed=5, progress=Stopper(REINFORCE), steps=4, test_queries=8
+        )
     (tmp_path / "run/pretrained/generator/weights.safetensors").write_bytes(b"")
     (tmp_path / "base").rename(tmp_path / "away")
     with pytest.raises(dialogym.DialogymError, match="no folder"):
@@ -144,7 +162,7 @@ def test_a_damaged_copy_is_copied_again_once_its_source_is_back(run, tmp_path):
 def test_a_damaged_corpus_is_not_replaced_by_a_changed_one(toy, tmp_path):
     corpus = Path(shutil.copy(toy["data"][0], tmp_path))
     with pytest.raises(KeyboardInterrupt):
-        dialogym.train(out=tmp_path / "run", progress=Stopper(STAGES[0]), **toy | {"data": [corpus]})
+        dialogym.train(out=tmp_path / "run", progress=Stopper(STAGES[0]), **toy | BRIEF | {"data": [corpus]})
     (tmp_path / "run/corpus/tokens.npy").write_bytes(b"")
     corpus.write_text(corpus.read_text().replace("tea", "chai"))
     with pytest.raises(dialogym.DialogymError, match="corpus has changed"):
@@ -169,13 +187,14 @@ def test_a_second_writer_is_refused(stopped):
         resume(stopped)
 
 
-def test_a_killed_run_goes_on_after_it_is_moved_and_its_corpus_is_gone(toy, toy_config, run, tmp_path):
+def test_a_killed_run_goes_on_after_it_is_moved_and_its_corpus_is_gone(toy, run, tmp_path):
     corpus = shutil.copy(toy["data"][0], tmp_path)
-    options = ["--config", toy_config, "--data", corpus, "--out", tmp_path / "run", "--checkpoint-seconds", "1"]
+    options = ["--config", run / "config.toml", "--data", corpus, "--out", tmp_path / "run", "--checkpoint-seconds=1"]
     command = [sys.executable, "-m", "dialogym", "cascade", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}) as job:
         next(line for line in job.stderr if "Train a second critic" in line)
         job.kill()
+    assert not (tmp_path / "run/report.json").exists()
     os.remove(corpus)
     assert STAGES[1] not in resume((tmp_path / "run").rename(tmp_path / "moved"), checkpoint_seconds=60).begun_at
     assert outcome(tmp_path / "moved") == outcome(run)
