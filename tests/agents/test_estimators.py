@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from dialogym.agents import estimators
+from dialogym.agents import estimators, reinforce
 from dialogym.agents.baselines import BUILT_IN, Groups, MovingAverage, Normalizer, advantages, leave_one_out
 from dialogym.agents.estimators import Drawn, mask_terms, token_terms
 from dialogym.agents.reinforce import Reinforce
@@ -23,17 +23,14 @@ TEMPERATURE = 0.8
 
 
 def payoff(skeleton, response):
-    """Best where only the first word is kept, and the response is "b" alone."""
-    return 0.5 * (skeleton[0] == A) - 0.7 * (skeleton[1] == B) + (response[0] == B) - 0.8 * (len(response) == 2)
+    """Best where only the first word is kept, and the response is "b" alone. Each is ids with the places first."""
+    return 0.5 * (skeleton[0] == A) - 0.7 * (skeleton[1] == B) + (response[0] == B) - 0.8 * (response[1] > END)
 
 
 def make_trainer(own_baseline=None, masker_loss=None, **settings):
     def reward(episodes):
-        skeletons, responses = (episodes.tokens(field).ids.tolist() for field in ("skeletons", "responses"))
-        return [
-            payoff(skeleton, [t for t in response if t])
-            for skeleton, response in zip(skeletons, responses, strict=True)
-        ]
+        skeletons, responses = (episodes.tokens(field).ids.numpy().T for field in ("skeletons", "responses"))
+        return payoff(skeletons, np.pad(responses, ((0, 1), (0, 0))))
 
     texts, vocabulary, pairs = ["a", "b", "b a", "a b"], Vocabulary(["a", "b"]), np.array([0, 2])
     tokens = Ragged.of_ids([vocabulary.encode(text) for text in texts])
@@ -58,7 +55,7 @@ def expected_reward(trainer):
             mixed, _ = trainer.generator.read(state, torch.tensor([[END, first]]))
             logits = trainer.generator.output(mixed[0]) / TEMPERATURE
             of_response = logits[0, A:].softmax(0)[first - A] * logits[1, END:].softmax(0)[second - END]
-            total = total + of_mask * of_response * payoff(skeleton, [first] if second == END else [first, second])
+            total = total + of_mask * of_response * payoff(skeleton, [first, second])
     return total
 
 
@@ -152,7 +149,7 @@ def test_over_all_draws_of_rare_words_the_mean_gradients_are_exact(draws):
 def test_a_recorded_pass_has_the_gradient_of_a_full_one(monkeypatch, common, samples, queries, algorithm, error):
     """With one rare word and one sample nothing is left to chance. With two and four, it must average out."""
     monkeypatch.setattr(estimators, "COMMON_WORDS", common)
-    monkeypatch.setattr(estimators, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr(reinforce, "is_worthwhile", lambda *_: True)
     trainer = make_trainer(samples=samples, baseline="none", algorithm=algorithm, masker_anchor=1, generator_anchor=1)
     for weight in (weights := [*trainer.masker.parameters(), *trainer.generator.parameters()]):
         weight.data += 0.3 * torch.randn_like(weight)

@@ -45,7 +45,7 @@ def gradients(run):
         _, drawn = gradient(run)
     episodes, exact = gradient(run)
     assert not drawn.equal(exact)
-    return episodes, torch.cat([drawn, exact])
+    return episodes, drawn, exact
 
 
 def gradient(run):
@@ -88,12 +88,14 @@ def pair(run, tiny, tmp_path_factory):
 
 
 def test_two_processes_give_the_gradient_of_one(run, pair):
-    episodes, whole = gradients(run)
-    assert whole.norm() > 0.1
+    episodes, drawn, exact = gradients(run)
+    assert min(drawn.norm(), exact.norm()) > 0.1
     for rank in range(2):
-        played, shared = torch.load(pair.folder / f"{rank}.pt")
+        played, shared_drawn, shared_exact = torch.load(pair.folder / f"{rank}.pt")
         assert played == episodes / 2
-        assert (shared - whole).norm() < 1e-5 * whole.norm()
+        assert (shared_exact - exact).norm() < 1e-5 * exact.norm()
+        # Rounding may move a draw to the next rare word. With other noise for the draws, the two differ by 0.4.
+        assert (shared_drawn - drawn).norm() < 1e-2 * drawn.norm()
 
 
 @pytest.mark.slow

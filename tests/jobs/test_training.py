@@ -119,7 +119,8 @@ def test_another_reward_costs_no_pretraining_and_is_learnt(retrain, tmp_path):
 
 def test_a_hacked_run_says_so_live_and_in_its_report(retrain):
     live = Recorder()
-    report = retrain(recipe="paper", reward="length", steps=40, generator_rate=0.02, critic_steps=5, progress=live)
+    hacked = {"reward": "length", "steps": 12, "generator_rate": 0.02, "check_queries": 30}  # a sign needs 30
+    report = retrain(recipe="paper", critic_steps=5, progress=live, **hacked)
     assert "Train the critic" in live.stages  # the paper recipe has a critic of its own
     for warnings in (live.warnings, report["warnings"]):
         assert any("perplexity" in warning for warning in warnings)
