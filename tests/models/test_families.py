@@ -219,3 +219,18 @@ def test_with_lora_every_shortcut_has_the_gradient_of_pefts_own_layers(tiny, fam
     assert [p for turn in turns for p in turn.log_probabilities] == pytest.approx(own.tolist(), abs=1e-3)
     wanted = gradient(own, plain)
     assert all((each - wanted).norm() < 1e-3 * wanted.norm() for each in gradients)
+
+
+def test_the_reference_has_no_lora_in_a_family_with_linear_layers_of_its_own(tiny, tmp_path):
+    tokenizer = made(tiny)[1]
+    config = transformers.FalconConfig(vocab_size=len(tokenizer), hidden_size=32, num_attention_heads=2)
+    for part in (transformers.FalconForCausalLM(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    policy = ChatModel.open(tmp_path, "cpu", "fp32", 5, 0.8, lora_rank=2)
+    turns = policy.sample([as_dialogue("Tea?")], [0])
+    for weight in policy.parameters():
+        if weight.requires_grad:
+            weight.data.normal_()
+    assert not policy.is_reference()
+    assert policy.rescore(turns, reference=True)[0].tolist() == pytest.approx(turns[0].log_probabilities, abs=1e-4)
+    assert policy.rescore(turns)[0].tolist() != pytest.approx(turns[0].log_probabilities, abs=0.01)

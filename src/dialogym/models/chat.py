@@ -102,7 +102,7 @@ class ChatModel(Trainable):
 
     def is_reference(self) -> bool:
         if self.frozen:
-            return not any(up.any() for group in self.frozen.groups for _, up in group.lora)
+            return self.frozen.adds_nothing()
         return all(map(torch.equal, self.model.parameters(), self._reference.model.parameters()))
 
     def merge(self) -> None:

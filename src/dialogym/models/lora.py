@@ -70,6 +70,7 @@ class FrozenLayers:
         """The `_Group` that was last called, its input, and each of its layers' outputs."""
         self.plan: _Plan | None = None
         self._known: dict[str, dict[int, int]] | None = None
+        self._adapted = [part for part in model.modules() if hasattr(part, "lora_B")]
         siblings = defaultdict(list)
         for name, linear in _linear_layers(model).items():
             if ".lora_" not in name and type(linear) in (nn.Linear, library().Conv1D):  # a subclass may do more
@@ -82,16 +83,26 @@ class FrozenLayers:
             self.groups += [group] if group.packed else [_Group(self, [layer], False) for layer in layers]
         self.room = _MOST_NOTED // max(sum(sum(group.sizes) for group in self.groups) * model.dtype.itemsize, 1)
 
+    def adds_nothing(self) -> bool:
+        """Whether LoRA is still as it began."""
+        return not any(layer.lora_B["default"].weight.any() for layer in self._adapted)
+
+    def _switch(self, has_lora: bool) -> None:
+        self.has_lora = has_lora
+        for layer in self._adapted:  # for those that were left to peft, such as Falcon's
+            layer.set_scale("default", float(has_lora))
+
     @contextmanager
     def using(self, has_lora: bool) -> Iterator[None]:
         """Surrounds passes between which no weight changes. Without LoRA, the model is the reference."""
-        self.has_lora = has_lora
+        self._switch(has_lora)
         for group in self.groups:
             group.joined_lora = group.join_lora() if has_lora else ()
         try:
             yield
         finally:
-            self.has_lora, self.last = True, (None, None)
+            self._switch(True)
+            self.last = None, None
             for group in self.groups:
                 group.joined_lora = None
 
