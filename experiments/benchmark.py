@@ -125,12 +125,12 @@ def _print(results: Mapping[str, Any]) -> None:
         racers = {"ours": {"speed": race["ours"]}, "TRL's RLOO": {"speed": race["trl"]}}
         _table(_AHEAD.format(**race), {"episodes a second": "{speed:.1f}"}, racers)
     if race := results.get("grpo"):
-        columns = {"precision": "{precision}", "episodes a second": "{episodes_a_second:.2f}", "tokens": "{tokens:,}"}
-        columns |= {"tokens a second": "{tokens_a_second:.1f}", "ours is faster by": "{ratio:.2f}"}
-        labels = {"ours": "ours", "trl": "TRL's GRPO", "revision": "the other revision"}
+        columns = {"precision": "{precision}", "episodes/s": "{episodes_a_second:.2f}", "tokens": "{tokens:,}"}
+        columns |= {"tokens/s": "{tokens_a_second:.1f}", "ratio": "{ratio:.2f}"}
+        labels = {"ours": "ours", "trl": "TRL's GRPO", "revision": "--against"}
         racers = {label: race[name] for name, label in labels.items() if name in race}
-        _table(_AHEAD.format(**race), columns | {"gain in reward": _GAIN}, racers)
-        line = "Our steps reach {share_of_peak:.0%} of the peak of {peak_gflops:,.0f} GFLOP/s. Their peak memory is "
+        _table(_AHEAD.format(**race), columns | {"gain": _GAIN}, racers)
+        line = "Our steps reach {share_of_peak:.0%} of the peak of {peak_gflops:,.0f} GFLOP/s. The peak memory is "
         _say(line + "{memory_gb:.1f} GB. In {tied_groups:.0%} of our groups, all rewards were equal.", race["ours"])
     if costs := results.get("scale"):
         columns = {"pairs": "{pairs:,}", "seconds": "{seconds:.0f}", "RAM, GB": "{memory_gb:.2f}"}
