@@ -150,8 +150,8 @@ def test_two_processes_under_accelerate_train_together_and_write_one_verdict_on_
     assert done.returncode == 0, done.stderr
     first, second, verdict = (json.loads((tmp_path / f"{name}.json").read_text()) for name in (0, 1, "verdict"))
     assert (first["written"], second["written"]) == (["verdict-before.json", "verdict.json"], [])
-    assert first["report"] == verdict
-    assert verdict["queries"] == second["report"]["queries"] == 33
+    assert first["report"] == second["report"] == verdict
+    assert verdict["queries"] == 33
     assert first["weights"] == second["weights"]
     assert first["played"]["prompt_ids"] != second["played"]["prompt_ids"]
     rewards = first["played"]["episode_reward"] + second["played"]["episode_reward"]
