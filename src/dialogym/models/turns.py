@@ -1,7 +1,7 @@
 """What a policy that can be trained offers: the ids that it sampled, and their probabilities with gradients."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
 
@@ -43,7 +43,6 @@ class Trainable(nn.Module):
         """Surrounds one batch of episodes. Its weights do not change meanwhile, so it may keep what it has read."""
         yield
 
-    @contextmanager
-    def remembering(self) -> Iterator[None]:
+    def remembering(self) -> AbstractContextManager[None]:
         """Surrounds the playing of episodes and their first rescoring, which may reuse what sampling worked out."""
-        yield
+        return nullcontext()
