@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -165,7 +165,7 @@ class Editvec(GenerativeSystem):
     """EditVec (Wu et al., 2019): rewrite the retrieved response, with the edit vector at every decoding step."""
 
     name, retrieves = "editvec", True
-    network_type: type[_Editor] = EditGenerator
+    network_type: ClassVar[type[_Editor]] = EditGenerator
 
     def build(self) -> Generator:
         return EditGenerator(self.workshop.settings.masker_cell, **self.sizes).initialize(self.workshop.vectors)
