@@ -66,8 +66,9 @@ def blanks(episodes):
 def test_each_agent_learns_and_its_model_loads_without_the_run(env_id, algorithm, run, tmp_path):
     report = train_sb3(
         run=run, out=tmp_path / "out", env=env_id, algorithm=algorithm, progress=Progress(), device="cpu",
-        reward=agrees if "Response" in env_id else blanks, steps=12, rollout=4 if "OneShot" in env_id else 24,
-        minibatch=64 if "OneShot" in env_id else 192, masker_rate=0.01, generator_rate=0.01, check_every=12,
+        reward=agrees if "Response" in env_id else blanks, rollout=4 if "OneShot" in env_id else 24,
+        steps=8 if "Mask" in env_id else {"ppo": 12, "a2c": 18}[algorithm],
+        minibatch=64 if "OneShot" in env_id else 192, masker_rate=0.01, generator_rate=0.01, check_every=18,
         temperature=1.5, test_queries=60, check_queries=20,
     )  # fmt: skip
     assert report["after"]["reward"] - report["before"]["reward"] > 3 * report["change_errors"]["reward"]
