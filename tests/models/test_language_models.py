@@ -122,19 +122,19 @@ def test_the_environment_has_the_models_own_tokens_and_the_trainers_rewards(tune
     tokenizer, task = env.unwrapped.tokenizer, env.unwrapped.task
     assert env.action_space.n == len(tokenizer)
     observation, _ = env.reset(seed=0, options={"example": 3})
-    query = task.core.episodes().queries[0]
+    query = task.batch.episodes().queries[0]
     assert query.endswith(tokenizer.decode(observation["query"], skip_special_tokens=True))
 
-    core = CascadeBatch(task.core.examples, task.core.reward, subwords=task.resources.subwords)
-    core.reset(torch.tensor([3]).numpy(), task.core._pairs[:, 2].numpy())
-    core.mask(task.core.keep)
-    play_generator(core, Resources.open(tuned).generator, None)
-    written = core.response[0][core.response[0] > END]
-    for action in [*core.subwords.to_own(written).tolist(), tokenizer.eos_token_id][: core.response_length]:
+    batch = CascadeBatch(task.batch.examples, task.batch.reward, subwords=task.resources.subwords)
+    batch.reset(torch.tensor([3]).numpy(), task.batch._pairs[:, 2].numpy())
+    batch.mask(task.batch.keep)
+    play_generator(batch, Resources.open(tuned).generator, None)
+    written = batch.response[0][batch.response[0] > END]
+    for action in [*batch.subwords.to_own(written).tolist(), tokenizer.eos_token_id][: batch.response_length]:
         observation, reward, ended, _, info = env.step(action)
     assert ended
     assert info["response"] == tokenizer.decode(observation["response"], skip_special_tokens=True).strip()
-    assert reward == pytest.approx(float(core.score().total))
+    assert reward == pytest.approx(float(batch.score().total))
 
 
 def test_an_untuned_model_lends_its_tokens_but_cannot_be_a_partner(run, tiny):

@@ -137,10 +137,10 @@ def _seconds_to(gain: float, curve: list[dict[str, float]]) -> float:
 
 
 def our_trainer(resources: Resources, mix: Mix, **changes: Any) -> Reinforce:
-    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), mix, resources.device)
+    batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), mix, resources.device)
     settings = resources.settings.model_copy(update=changes)
     proxy = rehearsal(resources.corpus, resources.neighbours, settings)
-    return Reinforce(core, resources.masker, resources.lstm, settings, masker_loss=proxy)
+    return Reinforce(batch, resources.masker, resources.lstm, settings, masker_loss=proxy)
 
 
 def step_arithmetic(resources: Resources, steps: int, progress: Progress) -> dict[str, float]:
