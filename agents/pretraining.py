@@ -279,6 +279,7 @@ class Pretraining:
         **own: Any,
     ) -> None:
         settings = self._settings
+        own.setdefault("rate", settings.pretraining_rate)
         fit(
             network,
             autocast(network.device, settings.precision)(lambda: loss(next(rows))),
@@ -288,7 +289,7 @@ class Pretraining:
             clip_norm=settings.clip_norm,
             progress=self._progress,
             held_out_loss=(lambda: loss(held_out)) if len(held_out) else None,
-            **{"rate": settings.pretraining_rate} | own,
+            **own,
         )
 
 

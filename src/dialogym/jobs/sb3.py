@@ -83,7 +83,7 @@ class Sb3Trainer:
         """One rollout and its updates. There are no figures if no episode ended."""
         model, policy, agent = self.model, self.model.policy, self._agent
         actions = model.n_steps * model.n_envs
-        self._finished = finished = []
+        self._finished = finished = list[dict[str, Any]]()
         model.learn(actions, self._collect, reset_num_timesteps=model.num_timesteps == 0)
         self.episodes += len(finished)
         if not finished:
