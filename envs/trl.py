@@ -98,7 +98,7 @@ class _TrlPlayer(Player):
         for turn in turns:
             own = slice(len(turn.prompt), len(turn.prompt) + len(turn.ids))
             chances[own], is_own[own] = turn.log_probabilities, [1] * len(turn.ids)
-        after = {"completion_ids": ids, "logprobs": chances, "env_mask": is_own}
+        after: dict[str, Sequence[float]] = {"completion_ids": ids, "logprobs": chances, "env_mask": is_own}
         return {"prompt_ids": prompt} | {name: values[len(prompt) :] for name, values in after.items()}
 
     def _prompt(self, dialogue: Dialogue, earlier: Sequence[Turn]) -> list[int]:
