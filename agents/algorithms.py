@@ -45,8 +45,6 @@ class Rollouts:
     """The weight of the KL divergence from the reference. Like the next two, it is the run's setting."""
     clip_range: float = 0.2
     gae_lambda: float = 1.0
-    anchor_shares: Tensor | float = 1.0
-    """[episodes, 1]: how many episodes' KL each one's stands for. Only the built-in GRPO is given any but 1."""
 
     @property
     def scored(self) -> Tensor:
@@ -115,7 +113,7 @@ class Algorithm:
         losses = _clipped(ratios, advantages, rollouts.clip_range)
         if rollouts.anchor:
             gaps = (rollouts.reference_log_probabilities - log_probabilities) * rollouts.counted
-            losses = losses + rollouts.anchor * rollouts.anchor_shares * ratios * (gaps.exp() - gaps - 1)
+            losses = losses + rollouts.anchor * ratios * (gaps.exp() - gaps - 1)
         return losses.sum(1).mean()
 
 

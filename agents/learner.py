@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.profiler import record_function
 
 from dialogym import processes
-from dialogym.agents.algorithms import CLIPPED, GRPO, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
+from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
 from dialogym.agents.loop import group_figures
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
@@ -109,9 +109,6 @@ class Learner:
         old = self._padded([[p for turn in own for p in turn.log_probabilities] for own in said], torch.float32)
         (rewards, shares), reference, written = self._weighed(played), old.clone(), ids >= 0
         settings, values = self._settings, torch.zeros_like(old)
-        # GRPO's KL is a small term of its own in the loss, so a quarter of a group's episodes can stand for them all.
-        anchored = max(settings.samples // 4, 2) if type(self._algorithm) is GRPO else settings.samples
-        anchor_shares = _thinned((shares > 0).view(-1, settings.samples), anchored).view(-1, 1)
 
         def read_reference(rows: Tensor) -> None:
             reference[rows] = self._rescore(played, rows, written, reference=True)[0]
@@ -120,12 +117,12 @@ class Learner:
             values[rows] = self._rescore(played, rows, written)[1]
 
         if settings.anchor and not self.policy.is_reference():  # or the KL would start at the rounding, and not at 0
-            self._in_micro_batches(played, anchor_shares.flatten(), read_reference)
+            self._in_micro_batches(played, shares, read_reference)
         if self._algorithm.needs_values:
             self._in_micro_batches(played, shares, read_values)
         rewards[shares == 0] = math.nan
         given = settings.samples, values, settings.anchor, settings.clip_range, settings.gae_lambda
-        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, *given, anchor_shares)
+        return Rollouts(ids.clamp(min=0), written, turns, old, reference, rewards, *given)
 
     @record_function("step/gradient")
     def backward(
@@ -169,7 +166,8 @@ class Learner:
         scored = ~rewards.isnan().any(1).view(-1, settings.samples)
         groups = rewards.unflatten(0, scored.shape).masked_fill(~scored[..., None], math.nan)
         is_tied = ~others_lead(groups).flatten(1).any(1, keepdim=True) & self._algorithm.compares_samples
-        thinned = _thinned(scored, 2 if settings.anchor else 0)
+        few = scored & (scored.cumsum(1) <= 2) & (settings.anchor > 0)
+        thinned = few * scored.sum(1, keepdim=True) / few.sum(1, keepdim=True).clamp(min=1)
         return rewards, torch.where(is_tied, thinned, scored.float()).flatten()
 
     def _padded(self, rows: list[list[Any]], dtype: torch.dtype) -> Tensor:
@@ -248,7 +246,7 @@ class Learner:
         totals, terms = rewards_of(played), by_name(each.terms for each in played)
         columns = {"reward": totals} | {f"reward/{name}": values for name, values in terms.items()}
         if self._settings.anchor:
-            columns["kl"] = ((drift * rollouts.anchor_shares).sum(1) * self._weighed(played)[1]).cpu().numpy()
+            columns["kl"] = (drift.sum(1) * self._weighed(played)[1]).cpu().numpy()
         figures = by_name(each.figures for each in played)
         columns |= {"length": figures.pop("tokens")} | figures
         columns |= {name: each.numpy() for name, each in group_figures(totals, terms, rollouts.samples).items()}
@@ -256,12 +254,6 @@ class Learner:
         everyone = processes.gathered(columns)
         joined = {name: np.concatenate([own.get(name, []) for own in everyone]).astype(float) for name in columns}
         return {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
-
-
-def _thinned(counted: Tensor, most: int) -> Tensor:
-    """The first `most` that count in each group of [groups, samples] stand for all of them: how many each does."""
-    few = counted & (counted.cumsum(1) <= most)
-    return few * counted.sum(1, keepdim=True) / few.sum(1, keepdim=True).clamp(min=1)
 
 
 class ValueHead(nn.Sequential):

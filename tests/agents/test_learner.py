@@ -116,8 +116,8 @@ def test_the_reference_of_lora_is_the_base_with_no_second_copy(tiny):
     assert policy._reference.model is policy.model
 
 
-@pytest.mark.parametrize(("algorithm", "is_tied"), [("rloo", True), ("grpo", True), ("grpo", False)])
-def test_two_episodes_of_a_group_give_the_exact_gradient_of_the_anchor(tiny, algorithm, is_tied):
+@pytest.mark.parametrize("algorithm", ["rloo", "grpo"])
+def test_two_episodes_of_a_tied_group_give_the_exact_gradient_of_the_anchor(tiny, algorithm):
     (policy, allowed), prompt = two_words(tiny), as_dialogue("Tea?")
     talks = Conversations(Chat, Mix(lambda episodes: [1] * len(episodes), None))
     ids = torch.tensor([policy.template.prompt(prompt)])
@@ -129,11 +129,11 @@ def test_two_episodes_of_a_group_give_the_exact_gradient_of_the_anchor(tiny, alg
     episodes = {each.turns[0].ids[0]: each for each in rollout(policy, talks, [prompt] * 64, range(64))}
     learner, found = Learner(policy, talks, [prompt], LearnSettings(algorithm=algorithm, samples=3, anchor=0.3)), 0
     for group in map(list, itertools.product(range(2), repeat=3)):
-        played = [replace(episodes[allowed[word]], paid=[0.0 if is_tied else n]) for n, word in enumerate(group)]
+        played = [episodes[allowed[word]] for word in group]
         rollouts = learner.rollouts(played)
-        learner.backward(played, rollouts, learner.checked.advantages(rollouts) * is_tied, None)
+        learner.backward(played, rollouts, learner.checked.advantages(rollouts), None)
         found = found + own[group].sum().exp().item() * bias.grad
-    assert (rollouts.scored.tolist(), rollouts.drift[2].item()) == ([True, True, not is_tied], 0)
+    assert rollouts.scored.tolist() == [True, True, False]
     assert (found - wanted).norm() < 1e-3 * wanted.norm()
 
 
