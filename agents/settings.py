@@ -66,7 +66,7 @@ class ChatGroup(HeldOutSettings, LoraSettings):
     template: list[str] = setting(
         [], "a keyword for the model's chat template, such as enable_thinking=true; may repeat"
     )
-    env: str = setting(CHAT, "Chat-v0, Negotiation-v0, or your own Scenario as file.py:Name")
+    env: str = setting(CHAT, "Chat-v0, a task such as Booking-v0, or your own Scenario as file.py:Name")
     data: str = setting("", "in place of a model: people's negotiations, for a small one to imitate")
     imitation_steps: int = setting(4000, "batches of those that it learns from", ge=1, le=10**8)
     turns: int = setting(1, "most turns of the agent in an episode", ge=1, le=100)

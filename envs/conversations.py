@@ -2,20 +2,22 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue, split_thought
-from dialogym.corpus.transcripts import AGENT_STOPPED, PARTNER_FAILED, Transcript, Turn
+from dialogym.corpus.tool_calls import TOOLS
+from dialogym.corpus.transcripts import AGENT_FAILED, AGENT_STOPPED, PARTNER_FAILED, Transcript, Turn
 from dialogym.envs.scenario import AGENT, PARTNER, Scenario
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.progress import SILENT, Progress
+from dialogym.rewards.episodes import Episodes
 from dialogym.rewards.mix import Mix, Term, try_reward
 
 _PATIENCE = 60  # seconds of nothing but failures, after which a partner counts as down for this step
@@ -33,7 +35,7 @@ class Slot:
     terms: dict[str, float] = field(default_factory=dict)
     results: dict[str, Any] = field(default_factory=dict)
     error: str = ""
-    """How the partner failed. Such an episode is not scored."""
+    """How the partner or the agent failed. Such an episode is not scored."""
 
 
 class Conversations:
@@ -76,7 +78,8 @@ class Conversations:
 
     def try_rewards(self, prompts: Sequence[Dialogue], progress: Progress = SILENT, own: bool = True) -> None:
         """Raise if a reward fails on stand-in replies. Without `own`, only the built-in ones are tried."""
-        results = self.open(prompts[0], 0).scenario.results()
+        scenario = self.open(prompts[0], 0).scenario
+        results = scenario.results() | ({TOOLS: tools} if (tools := scenario.toolbox.schemas()) else {})
         for mix in self.rewards:
             try_reward(mix, [Dialogue(prompt, prompt.extras | results) for prompt in prompts], progress, own)
 
@@ -116,12 +119,11 @@ class Conversations:
         The partner and each reward are called once.
         """
         slots = self._waiting_in(places)
-        rewards = self.speak(slots, turns)
+        by_turn = self.speak(slots, turns).tolist()
         self._hear_others(slots)
-        rewards += self.settle(slots)
-        for slot, reward in zip(slots, rewards.tolist(), strict=True):
-            slot.paid.append(reward)
-        return rewards
+        for slot, first, second in zip(slots, by_turn, self.settle(slots).tolist(), strict=True):
+            slot.paid.append(first + second)
+        return np.array([slot.paid[-1] for slot in slots])
 
     def end(self, places: Sequence[int]) -> None:
         """End episodes in which the agent cannot go on, and pay for what it has said."""
@@ -132,20 +134,30 @@ class Conversations:
             if slot.paid:  # a partner that speaks first may leave no room for any turn
                 slot.paid[-1] += reward
 
+    def abandon(self, place: int, error: str) -> None:
+        """End an episode for which the agent gave no answer. It is unscored."""
+        (slot,) = self._waiting_in([place])
+        slot.error = error
+        slot.scenario.close(AGENT_FAILED)
+        slot.paid += self.settle([slot]).tolist()
+
     def transcript(self, slot: Slot) -> Transcript:
         """Of an episode that is over."""
         scenario, turns, figures = slot.scenario, slot.turns, dict[str, float]()
         if is_sampled := all(turn.ids for turn in turns):
             sums = {"tokens": sum(len(turn.ids) for turn in turns), "cut_share": sum(turn.is_cut for turn in turns)}
             figures = {name: total / max(len(turns), 1) for name, total in sums.items()}
-        own = scenario.figures(slot.results)
+        own, agent_error = scenario.figures(slot.results), slot.error if scenario.ending == AGENT_FAILED else ""
+        partner_error = "" if agent_error else slot.error
         if slot.error:  # it has no outcome
             own = dict.fromkeys(own, np.nan) | {"turns": own["turns"]}
         if self.turns > 1 or len(own) > 1:
-            figures |= own | {PARTNER_FAILED: bool(slot.error), AGENT_STOPPED: scenario.ending == AGENT_STOPPED}
+            figures |= own | {PARTNER_FAILED: bool(partner_error), AGENT_STOPPED: scenario.ending == AGENT_STOPPED}
+        view = scenario.agent_view()
+        tools = {TOOLS: view.extras[TOOLS]} if TOOLS in view.extras else {}
         return Transcript(
             slot.prompt,
-            Dialogue(map(dict, scenario.messages), slot.prompt.extras | slot.results),
+            Dialogue(view, slot.prompt.extras | tools | slot.results),
             reward=sum(slot.paid) if slot.paid else np.nan,
             terms={term.name: slot.terms.get(term.name, np.nan) for term in self.named_terms},
             ending=scenario.ending,
@@ -153,7 +165,8 @@ class Conversations:
             thought=turns[-1].thought if turns else "",
             figures={name: float(value) for name, value in figures.items()},
             results=slot.results,
-            partner_error=slot.error,
+            partner_error=partner_error,
+            agent_error=agent_error,
             turns=turns,
             paid=slot.paid,
         )
@@ -165,7 +178,7 @@ class Conversations:
         for slot, given in zip(slots, turns, strict=True):
             turn = Turn([], [], [], given) if isinstance(given, str) else given
             tagged, reply = split_thought(turn.text)
-            slot.turns.append(replace(turn, text=reply, thought=turn.thought or tagged))
+            slot.turns.append(turn if reply == turn.text else replace(turn, text=reply, thought=turn.thought or tagged))
             slot.scenario.add_turn(reply)
         if not (self.turn_reward and slots):
             return np.zeros(len(slots))
@@ -186,18 +199,28 @@ class Conversations:
         return rewards
 
     def _pay(self, reward: Mix, slots: Sequence[Slot], results: Sequence[dict[str, Any]], name: str = "") -> np.ndarray:
-        dialogues, last = [], [slot.turns[-1] for slot in slots]
-        for slot, columns in zip(slots, results, strict=True):
-            messages = slot.scenario.messages
-            said = messages if messages[-1]["role"] == "assistant" else messages[:-1]  # a game may answer at once
-            dialogues.append(Dialogue(map(dict, said), messages.extras | columns))
-        ids = [turn.ids for turn in last] if all(turn.ids for turn in last) else None
-        known: dict[str, Any] = {"thoughts": [turn.thought for turn in last], "cut": [turn.is_cut for turn in last]}
-        scores = reward.score(reward.episodes(dialogues, ids, **known))
-        for term, values in scores.terms.items():
+        if [term.spec for term in reward.terms] == ["score"] and "score" in results[0] and not reward.watch:
+            # The scenario has checked this number. Passing it through torch would take longer than a whole episode.
+            total = np.array([columns["score"] for columns in results], dtype=float)
+            terms: Mapping[str, Any] = {reward.terms[0].name: total}
+        else:
+            scores = reward.score(self._episodes(reward, slots, results))
+            total, terms = scores.total.cpu().numpy(), scores.terms
+        for term, values in terms.items():
             for slot, value in zip(slots, values.tolist(), strict=True):
                 slot.terms[name + term] = slot.terms.get(name + term, 0.0) + value
-        return scores.total.cpu().numpy()
+        return total
+
+    def _episodes(self, reward: Mix, slots: Sequence[Slot], results: Sequence[dict[str, Any]]) -> Episodes:
+        dialogues, last = [], [slot.turns[-1] for slot in slots]
+        for slot, columns in zip(slots, results, strict=True):
+            said = slot.scenario.agent_view()
+            while said[-1]["role"] != "assistant":  # a game or a tool may answer at once
+                said.pop()
+            dialogues.append(Dialogue(said, said.extras | columns))
+        ids = [turn.ids for turn in last] if all(turn.ids for turn in last) else None
+        known: dict[str, Any] = {"thoughts": [turn.thought for turn in last], "cut": [turn.is_cut for turn in last]}
+        return reward.episodes(dialogues, ids, **known)
 
     def _hear_others(self, slots: Sequence[Slot]) -> None:
         """First the speakers that the scenario plays itself, and then the partner, for all its slots at once."""
@@ -247,8 +270,10 @@ class Conversations:
             )
 
     def _waiting_in(self, places: Sequence[int]) -> list[Slot]:
-        if wrong := sorted({*map(int, places)} - {*self.waiting()}):
-            raise DialogymError(f"It is not the agent's turn in slots {wrong}. Take the slots from waiting().")
+        if wrong := {*places}.difference(self.waiting()):
+            raise DialogymError(
+                f"It is not the agent's turn in slots {sorted(map(int, wrong))}. Take the slots from waiting()."
+            )
         return [self.slots[place] for place in places]
 
 

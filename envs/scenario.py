@@ -1,9 +1,11 @@
 """The base of every text environment: the rules and the hidden state of one episode."""
 
+import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
-from functools import partial
+from copy import copy, deepcopy
+from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any, ClassVar
 
 import gymnasium
@@ -11,14 +13,18 @@ import numpy as np
 
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue, Message, as_dialogue, swapped
 from dialogym.corpus.prompts import read_prompts
+from dialogym.corpus.tool_calls import TOOLS, split_calls, without_calls
 from dialogym.envs import full_id
+from dialogym.envs.tools import MALFORMED, RAISED, Toolbox, toolbox_of
 from dialogym.errors import DialogymError
 from dialogym.plugins import describe_failure, load_class, made, parse_call
 
 AGENT, PARTNER = "agent", "partner"
 END = "<end>"
 """A turn of either side that ends with this ends the episode."""
-_DRAWS = 4000
+USERS = ("train", "test")
+_DRAWS = 4000  # starts for each user. The test user's are numbered after the others, so a number says whose it is.
+_ROOM_FOR_A_CALL = 64  # tokens
 
 
 class Scenario:
@@ -40,6 +46,9 @@ class Scenario:
     Each of the three methods may be left out. With no `start`, episodes begin from a file of prompts, whose other
     columns are in `self.columns`. With no `user`, any policy can be the partner. With no `score`, any reward is paid.
     The constructor's arguments are the environment's own options.
+
+    The agent may call the methods that are marked `@dialogym.tool`. A turn with calls counts as a turn, and is answered
+    by their results. The user hears any words beside them later, with the agent's next turn that has no call.
     """
 
     system = ""
@@ -48,14 +57,14 @@ class Scenario:
     """The most turns that the agent gets."""
     partner_system = ""
     """What a language model is told, if it takes the user's part. `start` may set it."""
+    which_user = "train"
+    """Or "test", for which `start` and `user` may have other wording and habits. Its starts are other ones too."""
     option: ClassVar[str] = "prompt"
     """The key of `reset`'s options that gives one episode's start. Its plural is the argument that gives them all."""
 
     messages: Dialogue
     """As the agent sees them. Once the episode is over, they end with the agent's last turn."""
     columns: dict[str, Any]
-    rng: np.random.Generator
-    """All the chance that the episode has after its start."""
     speaker: str | None
     """Whose turn it is, or None once the episode is over."""
     ending: str
@@ -78,12 +87,28 @@ class Scenario:
         raise NotImplementedError
 
     def outcome(self) -> dict[str, Any]:
-        """More plain values for rewards, which find them in `episodes.extras`. Reports give the mean of each number."""
+        """More plain values for rewards, which find them in `episodes.extras`. Reports give the mean of each number.
+
+        Unless it has its own `success`, that figure says whether the score reached 1.
+        """
         return {}
+
+    def expert(self, messages: Dialogue, rng: np.random.Generator) -> str:
+        """A scripted agent's next turn. Its `self` plays no episode, so it cannot see the hidden state."""
+        raise NotImplementedError
+
+    def novice(self, messages: Dialogue, rng: np.random.Generator) -> str:
+        """As `expert`, with flaws: a start for imitation that leaves something to learn."""
+        raise NotImplementedError
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """All the chance that the episode has after its start."""
+        return np.random.default_rng([self._rng_seed, 0, 3])
 
     @property
     def replies(self) -> list[str]:
-        """The agent's turns so far."""
+        """The words of the agent's turns so far, without its calls."""
         said = [message["content"] for message in self.messages if message["role"] == "assistant"]
         return said[len(said) - self.turns_taken :]
 
@@ -109,6 +134,7 @@ class Scenario:
         """The defaults that `learn` has for this task."""
         held_out = {"smoke": 32, "small": 100}.get(size) if self.has_own_prompts else None
         sizes = dict.fromkeys(("test_queries", "test_episodes"), held_out) if held_out else {}
+        sizes |= {"max_new_tokens": _ROOM_FOR_A_CALL} if self.toolbox.methods else {}
         return {"turns": self.turns} | sizes | ({"reward": ["score"]} if self.defines("score") else {})
 
     def prompts(self, source: Any, system_prompt: str) -> Sequence[Dialogue]:
@@ -120,12 +146,13 @@ class Scenario:
             return read_prompts(source, system_prompt or self.system)
         if source is not None:
             raise DialogymError(f"{name} draws its own prompts in its start method. Leave the prompts out.")
-
-        return MadeOnDemand(_DRAWS, partial(self._drawn, system_prompt))
+        return MadeOnDemand(_DRAWS, partial(self._drawn, system_prompt, {}))
 
     def open(self, prompt: Dialogue) -> None:
         """Set `messages`, and `speaker` if the agent does not begin."""
-        self.messages = deepcopy(prompt)
+        self.messages = Dialogue(
+            map(_copied, prompt), prompt.extras if self.has_own_prompts else deepcopy(prompt.extras)
+        )
         if self.has_own_prompts:
             opening = self._opening(int(self.messages.extras.pop(CONVERSATION)))  # which would give the state away
             if opening != prompt[-len(opening) :]:
@@ -138,9 +165,12 @@ class Scenario:
         """Add the turn of whoever must speak, and decide who speaks next."""
         text, is_last = _without_end(text)
         if self.speaker == AGENT:
-            self.messages.append({"role": "assistant", "content": text})
-            self.speaker, self.turns_taken = PARTNER, self.turns_taken + 1
+            words, calls = split_calls(text, self._calls["tool_calls"]) if self._calls else (text, [])
+            self.messages.append({"role": "assistant", "content": words} | ({"tool_calls": calls} if calls else {}))
+            self.messages += [*map(self._result_of, calls)]
+            self.speaker, self.turns_taken = AGENT if calls else PARTNER, self.turns_taken + 1
             if is_last or self.turns_taken == self.turns:
+                self.last_words = unanswered(self.messages)
                 self.close(AGENT if is_last else "turns")
         elif is_last:
             self.last_words = text
@@ -150,14 +180,15 @@ class Scenario:
             self.speaker = AGENT
 
     def partner_view(self) -> Dialogue:
-        view = swapped(self.messages)
+        view = swapped(without_calls(self.messages) if self._calls else self.messages)
+        view.extras = {name: column for name, column in self.messages.extras.items() if name != TOOLS}
         if system := self.columns.get("partner_system") or self.partner_system:
             view.insert(0, {"role": "system", "content": str(system)})
         return view
 
     def partner_outcome(self, reward: float) -> tuple[float, str]:
         """Where the partner is a player too: its reward for a step that paid the agent `reward`, and its last words."""
-        return reward, self.messages[-1]["content"] if self.ending in (AGENT, "turns") else ""
+        return reward, self._unheard() if self.ending in (AGENT, "turns") else ""
 
     def results(self) -> dict[str, Any]:
         """The columns that a reward finds beside the prompt's. Until the episode is over, its score is 0."""
@@ -165,34 +196,59 @@ class Scenario:
         if not self.defines("score"):
             return results
         score = self.call("score") if self.speaker is None and self.turns_taken else 0.0
-        if not (score is None or (isinstance(score, numbers.Real | np.bool_) and np.isfinite(float(score)))):
+        if not (score is None or (isinstance(score, numbers.Real | np.bool_) and math.isfinite(score))):
             raise DialogymError(f"{type(self).__name__}.score returned {score!r:.60}. It must be a number, or None.")
         return results | {"score": None if score is None else float(score)}
 
     def figures(self, results: Mapping[str, Any]) -> dict[str, float]:
         """Of a finished episode. NaN is left out of a mean."""
-        own = {name: value for name, value in results.items() if isinstance(value, numbers.Real | np.bool_)}
-        return {name: float(value) for name, value in own.items()} | {"turns": self.turns_taken}
+        own: dict[str, Any] = {
+            name: value for name, value in results.items() if isinstance(value, numbers.Real | np.bool_)
+        }
+        if self.defines("score"):
+            own.setdefault("success", own["score"] >= 1 if "score" in own else math.nan)
+        return {name: float(value) for name, value in own.items()} | self._calls | {"turns": self.turns_taken}
 
     def speech(self, messages: Sequence[Message]) -> list[Message]:
         """A finished episode as the verdict should read it, without moves that are not speech."""
-        return [*messages]
+        return without_calls(messages) if self.toolbox.methods else [*messages]
 
     # What the runner calls.
 
+    @property
+    def toolbox(self) -> Toolbox:
+        return toolbox_of(type(self))
+
+    def prompts_of(self, user: str, source: Any = None, system_prompt: str = "") -> Sequence[Dialogue]:
+        """`prompts`, for the train or the test user. A scenario with no `start` has the same for both."""
+        if user not in USERS:
+            raise DialogymError(f'user must be "train" or "test", not {user!r:.60}.')
+        rules = copy(self)
+        rules.which_user = user
+        return rules.prompts(source, system_prompt)
+
+    def agent_view(self) -> Dialogue:
+        """A copy of the messages, which a policy is free to change. Its `extras` have the schemas of any tools."""
+        tools = {TOOLS: self.toolbox.schemas()} if self._calls else {}
+        return Dialogue(map(_copied, self.messages), self.messages.extras | tools)
+
     def begin(self, prompt: Dialogue, seed: int, turns: int) -> None:
-        self.columns, self.rng = dict(prompt.extras), np.random.default_rng([seed, 0, 3])
+        self.columns, self._rng_seed = dict(prompt.extras), seed
         self.turns, self.turns_taken, self.speaker, self.ending, self.last_words = turns, 0, AGENT, "", ""
+        self._calls = dict.fromkeys(("tool_calls", MALFORMED, RAISED) if self.toolbox.methods else (), 0)
         self.open(prompt)
 
     def answer(self) -> None:
         """Take the turns that the scenario plays itself after one of the agent's."""
-        text = self.call("user", self.replies[-1])
+        heard, has_called = self._unheard(), self.speaker == AGENT or "tool_calls" in self.messages[-1]
+        if has_called and (self.speaker or not heard):
+            return
+        text = self.call("user", heard)
         if not isinstance(text, str) or not (text.strip() or self.speaker is None):
             raise DialogymError(f"{type(self).__name__}.user returned {text!r:.60}. It must return the user's words.")
         if self.speaker == PARTNER:
             self.add_turn(text)
-        else:
+        elif not has_called:
             self.last_words = _without_end(text)[0]
 
     def close(self, ending: str) -> None:
@@ -212,14 +268,27 @@ class Scenario:
         except (Exception, SystemExit) as error:
             raise DialogymError(f"{type(self).__name__}.{method} raised {describe_failure(error)}.") from error
 
-    def _drawn(self, system_prompt: str, number: int) -> Dialogue:
-        episode = deepcopy(self)
+    def _result_of(self, call: Mapping[str, Any]) -> Message:
+        result, failure = self.toolbox.run(self, call["function"])
+        for figure in filter(None, ("tool_calls", failure)):
+            self._calls[figure] += 1
+        return {"role": "tool", "content": result, "tool_call_id": call["id"]}
+
+    def _unheard(self) -> str:
+        """The agent's words since the user last spoke."""
+        since = [*takewhile(lambda message: message["role"] != "user", reversed(self.messages))]
+        return "\n".join(each["content"] for each in since[::-1] if each["role"] == "assistant" and each["content"])
+
+    def _drawn(self, system_prompt: str, known: dict[int, Dialogue], place: int) -> Dialogue:
+        if place in known:
+            return known[place]
+        episode, number = deepcopy(self), place + _DRAWS * USERS.index(self.which_user)
         opening, system = episode._opening(number), system_prompt or episode.system
         told = [{"role": "system", "content": system}] if system and opening[0]["role"] != "system" else []
-        return Dialogue([*told, *opening], {CONVERSATION: f"{number:04}"})
+        return known.setdefault(place, Dialogue([*told, *opening], {CONVERSATION: f"{number:04}"}))
 
     def _opening(self, number: int) -> Dialogue:
-        place = f"{type(self).__name__}.start"
+        place, self.which_user = f"{type(self).__name__}.start", USERS[number >= _DRAWS]
         opening = as_dialogue(self.call("start", np.random.default_rng(number)), place)
         if opening[-1]["role"] != "user":
             raise DialogymError(f"{place} must give messages that end with a turn of the user.")
@@ -241,25 +310,41 @@ class MadeOnDemand(Sequence[Dialogue]):
 
 
 def open_scenario(name: Any, /, check: bool = True, **options: Any) -> partial[Scenario]:
-    """What makes each episode of a subclass, of `file.py:Name` with any arguments, or of a registered id."""
+    """What makes each episode of a subclass, of `file.py:Name` or of a registered id. A name may have arguments."""
     if isinstance(name, partial):
         name, options = name.func, name.keywords | options
-    elif isinstance(name, str) and ":" not in name:
+    elif isinstance(name, str) and ":" in (call := parse_call(name)).name:
+        name, options = load_class(call.name, Scenario), call.keywords | options
+    elif isinstance(name, str):
         known = {key: spec.kwargs["scenario"] for key, spec in gymnasium.registry.items() if "scenario" in spec.kwargs}
-        if full_id(name) not in known:
+        if full_id(call.name) not in known:
             raise DialogymError(
                 f"{name} is no environment that is played in text. Choose from {', '.join(known)}, or give your own "
                 "as file.py:Name. The environments of tokens are trained by the cascade command."
             )
-        return open_scenario(known[full_id(name)], check, **options)
-    elif isinstance(name, str):
-        call = parse_call(name)
-        name, options = load_class(call.name, Scenario), call.keywords | options
+        return open_scenario(known[full_id(call.name)], check, **call.keywords | options)
     if not (isinstance(name, type) and issubclass(name, Scenario)):
         raise DialogymError(f"An environment is a subclass of dialogym.Scenario or the name of one, not {name!r:.60}.")
+    for taken in toolbox_of(name).methods.keys() & {*dir(Scenario), *Scenario.__annotations__}:
+        raise DialogymError(f"{name.__name__}.{taken} cannot be a tool: Scenario uses that name. Choose another.")
     if check:
         made(name, options)
     return partial(name, **options)
+
+
+def unanswered(messages: Sequence[Message]) -> str:
+    """What a player must answer: the other side's last turn, or the results of its own calls, a line for each."""
+    results = [*takewhile(lambda message: message["role"] == "tool", reversed(messages))]
+    if not results and messages[-1]["role"] == "user":
+        return messages[-1]["content"]
+    return "\n".join(message["content"] for message in reversed(results))
+
+
+def _copied(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return dict(message)
+    calls = [{key: {**part} if type(part) is dict else part for key, part in c.items()} for c in message["tool_calls"]]
+    return message | {"tool_calls": calls}
 
 
 def _without_end(text: str) -> tuple[str, bool]:

@@ -1,6 +1,7 @@
 """A scenario as a Gymnasium environment and its batched twin, with texts and infos at the edge."""
 
 import inspect
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,14 +13,14 @@ from gymnasium.error import CustomSpaceError
 from gymnasium.vector.utils import create_shared_memory
 
 from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.tool_calls import TOOLS, as_plain, as_text
 from dialogym.corpus.transcripts import PARTNER_FAILED
 from dialogym.envs.conversations import Conversations, Slot
-from dialogym.envs.scenario import AGENT, Scenario, open_scenario
+from dialogym.envs.scenario import AGENT, Scenario, open_scenario, unanswered
 from dialogym.envs.single import ActionError, DialogueEnv, Infos, Stepped, chosen_examples, use_one_thread_in_a_worker
 from dialogym.envs.vector import DialogueVectorEnv
 from dialogym.errors import DialogymError
 from dialogym.policies.naming import open_policy
-from dialogym.policies.policy import copied_dialogues
 from dialogym.reports.terminal import one_line
 from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec
 
@@ -70,6 +71,7 @@ class TextTask:
         turns: int | None = None,
         partner: Any = None,
         device: str = "cpu",
+        user: str = "train",
         **options: Any,
     ) -> None:
         """`options` are the scenario's own, and its prompts."""
@@ -82,7 +84,9 @@ class TextTask:
                 raise DialogymError(f"This environment has no argument {name}. It takes {', '.join(known)}.")
         make = open_scenario(scenario, **options)
         rules: Scenario = make()
-        self.system_prompt, self.prompts = system_prompt, rules.prompts(source, system_prompt)
+        if user == "test" and not rules.defines("start"):
+            raise DialogymError(f"{kind.__name__} has no test user, since it has no start method. Leave user out.")
+        self.system_prompt, self.prompts = system_prompt, rules.prompts_of(user, source, system_prompt)
         if reward is None:
             reward = NO_TERMS if turn_reward is not None and rules.default_reward == "match" else rules.default_reward
         at_end = Mix(reward, str(device), **rules.reward_options())
@@ -126,18 +130,19 @@ class TextTask:
         slots, places = self.conversations.slots, self.conversations.waiting()
         if isinstance(actions, str) or not hasattr(actions, "__len__") or len(actions) != len(slots):
             raise ActionError(f"Give a list of {len(slots)} texts, one for each slot, and not {actions!r:.60}.")
-        rewards, (terminated, truncated) = np.zeros(len(slots)), np.zeros((2, len(slots)), dtype=bool)
-        rewards[places] = self.conversations.say(places, [checked_text(actions[place]) for place in places])
-        for place in places:
-            truncated[place] = slots[place].scenario.ending == PARTNER_FAILED
-            terminated[place] = slots[place].scenario.speaker is None and not truncated[place]
-        infos = {place: self.info(slots[place], rewards[place]) for place in places}
-        # A NaN would spread through every wrapper that keeps a mean.
-        return Stepped(np.nan_to_num(rewards), terminated, truncated, infos)
+        paid = self.conversations.say(places, [checked_text(actions[place]) for place in places])
+        step = Stepped(np.zeros(len(slots)), np.zeros(len(slots), bool), np.zeros(len(slots), bool), {})
+        for place, reward in zip(places, paid.tolist(), strict=True):
+            step.infos[place] = self.info(slots[place], reward)
+            if not math.isnan(reward):  # it would spread through every wrapper that keeps a mean
+                step.rewards[place] = reward
+            if (scenario := slots[place].scenario).speaker is None:
+                (step.truncated if scenario.ending == PARTNER_FAILED else step.terminated)[place] = True
+        return step
 
     def info(self, slot: Slot, reward: float = 0.0) -> dict[str, Any]:
-        scenario = slot.scenario
-        info = {"messages": copied_dialogues([scenario.messages])[0], "unscored": bool(np.isnan(reward))}
+        scenario, view = slot.scenario, slot.scenario.agent_view()
+        info = {"messages": view, "tools": view.extras.get(TOOLS) or [], "unscored": math.isnan(reward)}
         if scenario.speaker is None:
             info = scenario.call("outcome") | info | {"ending": scenario.ending, "reward_terms": dict(slot.terms)}
         return info | ({"partner_error": slot.error} if slot.error else {})
@@ -149,7 +154,7 @@ class TextTask:
         texts = []
         for slot in self.conversations.slots:
             messages, last_words = (slot.scenario.messages, slot.scenario.last_words) if slot else ([], "")
-            lines = [(_SPEAKERS.get(message["role"], message["role"]), message["content"]) for message in messages]
+            lines = [(_SPEAKERS.get(message["role"], message["role"]), as_text(message)) for message in messages]
             lines += [("end", last_words)] * bool(last_words)
             texts.append("".join(f"{speaker + ':':<10}{one_line(text)}\n" for speaker, text in lines))
         return texts
@@ -177,7 +182,8 @@ def play_lines(scenario: Any, lines: Iterable[str], seed: int | None = None, **a
     if seed is not None and seed < 0:
         raise DialogymError(f"The seed must be 0 or more, not {seed}.")
     env = TextEnv(scenario=scenario, **arguments)
-    text = env.reset(seed=seed)[0]
+    text, info = env.reset(seed=seed)
+    text = "\n\n".join([*(each["content"] for each in as_plain(info["messages"]) if each["role"] == "system"), text])
     yield "\n".join(map(one_line, text.splitlines()))
     for line in filter(str.strip, lines):
         text, reward, terminated, truncated, info = env.step(line)
@@ -194,4 +200,4 @@ def checked_text(action: Any) -> str:
 
 
 def _told(scenario: Scenario) -> str:
-    return scenario.messages[-1]["content"] if scenario.speaker == AGENT else scenario.last_words
+    return unanswered(scenario.messages) if scenario.speaker == AGENT else scenario.last_words

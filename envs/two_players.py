@@ -8,7 +8,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.utils import seeding
 
 from dialogym.corpus.dialogues import split_thought
-from dialogym.envs.scenario import AGENT, PARTNER
+from dialogym.envs.scenario import AGENT, PARTNER, unanswered
 from dialogym.envs.single import METADATA, checked_render_mode
 from dialogym.envs.text import AnyText, TextTask, checked_text
 from dialogym.errors import DialogymError, import_extra
@@ -93,7 +93,8 @@ class _Text(str):
 class TextPlayersEnv(TwoPlayerEnv):
     """`agent_0` and `partner_0` each observe the last text that they were sent, and act with a text.
 
-    A player's `info["messages"]` has the dialogue as it sees it, with its own turns as the assistant's.
+    A player's `info["messages"]` has the dialogue as it sees it, with its own turns as the assistant's. After a
+    call it is the agent's turn again.
     """
 
     def __init__(self, scenario: Any, *, render_mode: str | None = None, **arguments: Any) -> None:
@@ -129,14 +130,14 @@ class TextPlayersEnv(TwoPlayerEnv):
         (slot,), (agent, partner) = self.task.conversations.slots, self.possible_agents
         scenario, paid, info = slot.scenario, float(np.nan_to_num(reward)), self.task.info(slot, reward)
         partner_paid, parting = scenario.partner_outcome(paid)
-        self.infos = {agent: info, partner: info | {"messages": scenario.partner_view()}}
+        self.infos = {agent: info, partner: info | {"messages": scenario.partner_view(), "tools": []}}
         self.rewards = {agent: paid, partner: partner_paid}
         self.terminations = dict.fromkeys(self.possible_agents, scenario.speaker is None)
         self.agent_selection = _PLAYERS[scenario.speaker or AGENT]
         if scenario.speaker is None:
             self._told = {agent: scenario.last_words, partner: parting}
         else:
-            self._told[self.agent_selection] = self.infos[self.agent_selection]["messages"][-1]["content"]
+            self._told[self.agent_selection] = unanswered(self.infos[self.agent_selection]["messages"])
 
 
 def two_player_env(scenario: Any, **arguments: Any) -> AECEnv:

@@ -1,22 +1,31 @@
 """One suite for the environments that are played in text, in each of their forms."""
 
+import json
 import pickle
-from importlib import import_module
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env, data_equivalence
 from gymnasium.vector import AutoresetMode
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pettingzoo.test import api_test, render_test, seed_test
 
+import dialogym
+from dialogym.corpus.tool_calls import call_text
 from dialogym.envs import chat_v0, negotiation_v0
 from dialogym.errors import DialogymError
 
 TEXTS = ["I want the hats", "ok", "ça va 🐕", "<selection>", "books=1", "bye <end>", ""]
+CALLS = [call_text("search", {"area": "north"}), "One moment. <tool_call>{"]
+NAMES = [
+    spec.name for spec in gymnasium.registry.values() if spec.namespace == "dialogym" and "scenario" in spec.kwargs
+]
 SLOTS = 4
 pytestmark = pytest.mark.filterwarnings("ignore:The partner failed")
-every_env = pytest.mark.parametrize("name", ["Chat", "Negotiation"])
+every_env = pytest.mark.parametrize("name", NAMES)
 
 
 class Moody:
@@ -39,7 +48,7 @@ def arguments(name, **more):
 
 def play(env, seed):
     trace = [env.reset(seed=seed)]
-    for text in TEXTS * 3:
+    for text in (TEXTS + CALLS) * 3:
         trace.append(env.step(text))
         if any(trace[-1][2:4]):
             trace.append(env.reset())
@@ -47,7 +56,7 @@ def play(env, seed):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", [pytest.param("Chat", marks=pytest.mark.slow), "Negotiation"])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name == "Chat")) for name in NAMES])
 def test_gymnasiums_checker_passes_with_no_arguments(name):
     check_env(gymnasium.make(f"dialogym/{name}-v0").unwrapped)
 
@@ -67,7 +76,7 @@ def test_the_twin_equals_sync_vector_env(name, mode):
     assert (twin.observation_space, twin.action_space) == (sync.observation_space, sync.action_space)
     assert data_equivalence(twin.reset(seed=7), sync.reset(seed=7), exact=True)
     endings = np.zeros(2)
-    for actions in np.random.default_rng(0).choice(TEXTS, (30, SLOTS)):
+    for actions in np.random.default_rng(0).choice(TEXTS + CALLS, (40, SLOTS)):
         step = twin.step(actions)
         assert data_equivalence(step, sync.step(actions), exact=True)
         assert twin.render() == sync.render()
@@ -96,10 +105,50 @@ def test_misuse_says_what_is_wrong(name):
 @every_env
 @pytest.mark.filterwarnings("ignore::UserWarning")  # its advice to observe arrays
 def test_pettingzoos_checkers(name):
-    make = import_module(f"dialogym.envs.{name.lower()}_v0").env
+    make = partial(dialogym.two_player_env, f"{name}-v0")
     api_test(make(**arguments(name)), num_cycles=20)
     seed_test(lambda: make(**arguments(name)), num_cycles=10)
     render_test(lambda render_mode: make(**arguments(name, render_mode=render_mode)))
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["name", "food", "people", ""]), inner),
+    max_leaves=5,
+)
+CALL = st.fixed_dictionaries({"name": st.sampled_from(["search", "book", "score"]) | JSON, "arguments": JSON}) | JSON
+PIECES = [
+    "<tool_call>",
+    "</tool_call>",
+    "<think>",
+    "</think>",
+    "<end>",
+    "<selection>",
+    "\ud83d",
+    "{food}",
+    "red cup",
+    "?",
+]
+PIECE = (
+    st.text(max_size=9) | st.sampled_from(PIECES) | CALL.map(lambda call: f"<tool_call>{json.dumps(call)}</tool_call>")
+)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "Chat"])  # which reads no text
+def test_no_text_raises(name):
+    env = gymnasium.make(f"dialogym/{name}-v0")
+
+    @settings(max_examples=60 if name == "Booking" else 10)
+    @given(st.lists(st.lists(PIECE, max_size=3).map("".join), min_size=1, max_size=6))
+    def step(texts):
+        env.reset(seed=len(texts))
+        for text in texts:
+            told, reward, terminated, truncated, info = env.step(text)
+            assert told in env.observation_space and np.isfinite(reward) and json.dumps(info["messages"])
+            if terminated or truncated:
+                break
+
+    step()
 
 
 def heard_and_paid(env, texts):

@@ -25,7 +25,10 @@ _HEADER = r"(?:[^<]{0,80}<\|constrain\|>)?[^<]{0,80}<\|message\|>"
 _OPENS = "|".join([*map(re.escape, TAGS), r"<\|channel\|>(?!final)", r"\A(?-i:analysis(?=[A-Z]))"])
 _CLOSES = "|".join([*map(re.escape, TAGS.values()), rf"<\|channel\|>final(?:{_HEADER})?", "assistantfinal"])
 _FRAMES = r"<\|start\|>(?:assistant)?|<\|(?:end|return|call|message|eom)\|>"
-_MARKS = re.compile(f"({_OPENS})|({_CLOSES})", re.IGNORECASE)
+_FIRST = re.escape(
+    "".join({mark[0] for mark in (*TAGS, *TAGS.values(), "analysis")})
+)  # which spares most of the search
+_MARKS = re.compile(f"(?=[{_FIRST}])(?:({_OPENS})|({_CLOSES}))", re.IGNORECASE)
 
 
 def split_thought(text: str) -> tuple[str, str]:

@@ -12,6 +12,8 @@ from dialogym.corpus.dialogues import Dialogue
 
 PARTNER_FAILED, AGENT_STOPPED = "partner_failed", "agent_stopped"
 """The endings that are no part of an environment's rules. Each is a figure too."""
+AGENT_FAILED = "agent_failed"
+"""The ending where the agent's server gave no answer. Only `rank` goes on after that."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Transcript:
     """What the environment told the reward of the outcome, such as its `score`. `messages.extras` has these too."""
     partner_error: str = ""
     """How the partner failed, if it did. The episode is then unscored."""
+    agent_error: str = ""
+    """Likewise for the agent's server."""
     turns: list[Turn] = field(default_factory=list, repr=False)
     """The agent's turns as they were sampled. These and `paid` are for a trainer, and are not stored."""
     paid: list[float] = field(default_factory=list, repr=False)

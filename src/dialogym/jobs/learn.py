@@ -204,7 +204,8 @@ class _Run:
 
     def _check_replies(self, played: list[Transcript]) -> None:
         """Replies that are all empty earn the same, and teach nothing."""
-        unanswered = sum(bool(each.cut) and not shown(each)["response"].strip() for each in played)
+        silent = (each for each in played if not (shown(each)["response"].strip() or each.figures.get("tool_calls")))
+        unanswered = sum(bool(each.cut) for each in silent)
         if unanswered > _MOST_UNANSWERED * len(played):
             raise DialogymError(
                 f"In {unanswered} of {len(played)} episodes, --max-new-tokens {self.settings.max_new_tokens} cuts the "

@@ -98,6 +98,8 @@ class Prompts(NamedTuple):
             train = [prompt for prompt in prompts if key(prompt) not in known]
             if len(train) < len(prompts):
                 progress.note(f"Left {len(prompts) - len(train):,} prompts out of training: they are test prompts too.")
+        elif rules.defines("start"):
+            train, held_out = prompts, [*rules.prompts_of("test", None, system_prompt)[:MOST_HELD_OUT]]
         elif rules.has_own_prompts:
             ranked, count = sorted(prompts, key=key), min(max(len(prompts) // 4, 1), MOST_HELD_OUT)
             train, held_out = ranked[count:], ranked[:count]

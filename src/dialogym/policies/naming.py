@@ -11,6 +11,8 @@ from dialogym.policies import RUN_OPENERS
 from dialogym.policies.policy import FunctionPolicy, Policy
 from dialogym.policies.server import ServerPolicy
 
+SCRIPTS = ("expert", "novice")
+"""The names of a task's scripted players."""
 _CODE = re.compile(r"(.*\.py|[\w.]+):\w+\s*(\(.*)?", re.DOTALL)
 _FORMS = "a Hugging Face model's name or folder, a run's folder, file.py:name, or MODEL@URL"
 
@@ -47,6 +49,10 @@ def open_policy(
         raise DialogymError(f"Say which function or class of {name} is the policy, as in {name}:respond.")
     if os.path.isfile(Path(os.path.expanduser(name), "run.json")):
         return RUN_OPENERS[0](name, str(device))
+    if name in SCRIPTS and not os.path.isdir(name):
+        raise DialogymError(
+            f"{name} is a task's scripted agent, and needs a task: dialogym rank {name} --env Booking-v0"
+        )
     from dialogym.models.chat import ChatModel  # slow to import
 
     return ChatModel.open(name, device=device, max_new_tokens=max_new_tokens, temperature=temperature)

@@ -14,12 +14,14 @@ from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from dialogym.corpus.dialogues import Message, split_thought
+from dialogym.corpus.dialogues import Dialogue, Message, split_thought
+from dialogym.corpus.tool_calls import TOOLS, as_plain, as_text, tools_of
 from dialogym.errors import KEY_VARIABLES, DialogymError, fit_to_show, import_extra
 from dialogym.plugins import HOW_TO_GIVE_A_KEY, refuse_url_secrets
 from dialogym.policies.policy import awaited, copied_dialogues, taking_turns
 
 Request = dict[str, Any]
+Failures = dict[bytes, DialogymError]
 _REMEMBERED = 50_000
 _CHECK_RETRIES = 2
 _LONG_WAIT, _LONGEST_WAIT = 30, 600  # seconds
@@ -34,7 +36,7 @@ _CONTROL_START = re.compile(
 
 class ServerReply(NamedTuple):
     text: str
-    """Without any reasoning. A refusal or a tool call has none."""
+    """Without any reasoning, and with any tool calls as an environment takes them. A refusal has none."""
     is_cut: bool
     """Whether `max_new_tokens` ended it."""
 
@@ -51,7 +53,8 @@ class ServerPolicy:
     """Asks for `concurrency` replies at a time, and waits `timeout` seconds for each.
 
     It tries again `retries` times after a time-out, a lost connection, 429 or 5xx. Where the server refuses the form of
-    a request, such as its temperature or the order of its roles, it finds the form that the server takes.
+    a request, such as its temperature or the order of its roles, it finds the form that the server takes. One that
+    refuses or ignores a request's tools is told them in the system message.
 
     The key is read from the environment variable `key_variable` for each batch, and this object never holds it.
     With none named, only OpenAI and the server at `OPENAI_BASE_URL` get a key, which is `OPENAI_API_KEY`.
@@ -92,26 +95,41 @@ class ServerPolicy:
         self._key_variable = key_variable
         self._remembered: dict[bytes, ServerReply] = {}
         self._changes: set[str] = set()
+        self._reads_tools = False
 
     def check(self) -> None:
         """Raise unless the server is up, takes the key and has the model."""
-        request = self._request([{"role": "user", "content": "Hello"}], None) | {"max_tokens": 1}
         with suppress(_Busy):
-            awaited(self._complete({b"": request}, {}, min(self._retries, _CHECK_RETRIES), _LONG_WAIT))
+            awaited(self._complete({b"": self._greeting()}, {}, min(self._retries, _CHECK_RETRIES), _LONG_WAIT))
 
     def respond(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str]:
         answers = self.answers(dialogues, seeds)
         if any(answer.is_cut and not answer.text for answer in answers):
-            raise DialogymError(
-                f"The model {self.model} used up its cap of {self.max_new_tokens} tokens before it began its reply, as "
-                f"a model that reasons does. Raise max_new_tokens, as in '{self.model}@URL(max_new_tokens=2048)'."
-            )
+            raise self._no_room()
         return [answer.text for answer in answers]
+
+    def attempts(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str | DialogymError]:
+        """As `respond`, but a dialogue that fails has its error in place of a reply, and stops no other."""
+        return [
+            each if isinstance(each, DialogymError) else each.text or (self._no_room() if each.is_cut else "")
+            for each in self._answers(dialogues, seeds, None, {})
+        ]
+
+    def _no_room(self) -> DialogymError:
+        return DialogymError(
+            f"The model {self.model} used up its cap of {self.max_new_tokens} tokens before it began its reply, as "
+            f"a model that reasons does. Raise max_new_tokens, as in '{self.model}@URL(max_new_tokens=2048)'."
+        )
 
     def answers(
         self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None, schema: Mapping[str, Any] | None = None
     ) -> list[ServerReply]:
         """A server that has structured output keeps to the JSON `schema`."""
+        return self._answers(dialogues, seeds, schema, None)
+
+    def _answers(
+        self, dialogues: Sequence[Any], seeds: Sequence[int] | None, schema: Any, failures: Failures | None
+    ) -> list[Any]:
         dialogues = copied_dialogues(dialogues)
         chances: Sequence[int | None] = [None] * len(dialogues) if seeds is None else seeds
         form = {"type": "json_schema", "json_schema": {"name": "answer", "strict": True, "schema": schema}}
@@ -127,8 +145,12 @@ class ServerPolicy:
         ]
         try:
             if new := {key: request for key, request in zip(keys, requests, strict=True) if key not in known}:
-                awaited(self._complete(new, known, self._retries, _LONGEST_WAIT))
-            return [known[key] for key in keys]
+                awaited(self._complete(new, known, self._retries, _LONGEST_WAIT, failures))
+            return [known.get(key) or (failures or {})[key] for key in keys]
+        except DialogymError as error:
+            if not failures:
+                raise
+            return [known.get(key) or failures.get(key, error) for key in keys]
         finally:  # an empty answer may be an accident, so it is asked for again
             empty = (key for key in keys if key in known and not known[key].text)
             for key in {*empty, *list(known)[:-_REMEMBERED]}:
@@ -137,7 +159,11 @@ class ServerPolicy:
     def _request(self, messages: Sequence[dict[str, Any]], seed: int | None) -> Request:
         request = {"model": self.model, "messages": [*map(_as_text, messages)], "max_tokens": self.max_new_tokens}
         chance = {"seed": int(seed) % 2**31} if self.temperature and seed is not None else {}
-        return request | {"temperature": self.temperature} | chance
+        offered = {TOOLS: tools} if (tools := tools_of(messages)) else {}
+        return request | {"temperature": self.temperature} | chance | offered
+
+    def _greeting(self) -> Request:
+        return self._request([{"role": "user", "content": "Hello"}], None) | {"max_tokens": 1}
 
     def _key(self) -> tuple[str, str]:
         """The variable and its value. Either may be empty."""
@@ -148,9 +174,14 @@ class ServerPolicy:
         return variable, secret
 
     async def _complete(
-        self, requests: Mapping[bytes, Request], answers: dict[bytes, ServerReply], retries: int, longest_wait: float
+        self,
+        requests: Mapping[bytes, Request],
+        answers: dict[bytes, ServerReply],
+        retries: int,
+        longest_wait: float,
+        failures: Failures | None = None,
     ) -> None:
-        """Fill in `answers`. The first failure cancels the calls that are left."""
+        """Fill in `answers`. A failure cancels the calls left, unless `failures` takes it and the server is up."""
         openai, room = import_extra("openai", "openai"), asyncio.Semaphore(int(self._concurrency))
         options = {"base_url": self.url, "timeout": self._timeout, "max_retries": 0}
         if not gets_openai_key(self.url):  # the client would fill these from the environment
@@ -158,7 +189,13 @@ class ServerPolicy:
 
         async def complete(key: bytes) -> None:
             async with room:
-                answers[key] = await self._answer(client, requests[key], retries, longest_wait)
+                try:
+                    answers[key] = await self._answer(client, requests[key], retries, longest_wait)
+                except DialogymError as error:
+                    if failures is None:
+                        raise
+                    failures[key] = error
+                    await self._answer(client, self._greeting(), _CHECK_RETRIES, _LONG_WAIT)
 
         try:
             client = openai.AsyncOpenAI(api_key=self._key()[1] or "none", **options)
@@ -176,7 +213,13 @@ class ServerPolicy:
         while True:
             sent = _changed(request, changes)
             try:
-                answer = _answer_of(await client.chat.completions.create(**sent))
+                answer = _answer_of(completion := await client.chat.completions.create(**sent))
+                if TOOLS in sent and not self._reads_tools and await self._ignores_tools(client, sent, completion):
+                    changes.add(_NO_TOOLS)
+                    continue
+                if _NO_TOOLS in changes - self._changes:
+                    told = f"The server {self.url} takes no tools, so {self.model} is told them in its system message."
+                    warnings.warn(told, stacklevel=1)
                 self._changes |= changes
                 return answer
             except Exception as caught:
@@ -195,6 +238,21 @@ class ServerPolicy:
             if wait > _LONG_WAIT:
                 warnings.warn(f"Waiting {wait:.0f} seconds, as the server {self.url} asks.", stacklevel=1)
             await asyncio.sleep(wait)
+
+    async def _ignores_tools(self, client: Any, sent: Request, completion: Any) -> bool:
+        """A template may drop them. The prompt is then as long without them, and longer with them told."""
+
+        async def length(request: Request) -> int:
+            caps = dict.fromkeys(request.keys() & {"max_tokens", "max_completion_tokens"}, 1)
+            return (await client.chat.completions.create(**request | caps)).usage.prompt_tokens
+
+        with suppress(AttributeError, TypeError, import_extra("openai", "openai").BadRequestError):
+            if not completion.choices[0].message.tool_calls:
+                own = completion.usage.prompt_tokens
+                if own == await length(_without(TOOLS)(sent)) and own < await length(_with_tools_told(sent)):
+                    return True
+        self._reads_tools = True
+        return False
 
     def _failure(self, error: Any, tries: int) -> DialogymError:
         openai, server = import_extra("openai", "openai"), f"The server {self.url}"
@@ -257,7 +315,9 @@ def _answer_of(completion: Any) -> ServerReply:
     choice = completion.choices[0]
     if not isinstance(content := choice.message.content or "", str):
         raise TypeError("The content is no text.")
-    return ServerReply(split_thought(content)[1].strip(), choice.finish_reason == "length")
+    calls = [{"function": dict(call.function)} for call in choice.message.tool_calls or ()]
+    text = as_text({"content": split_thought(content)[1].strip(), "tool_calls": calls})
+    return ServerReply(text, choice.finish_reason == "length")
 
 
 def _asked_wait(error: Exception) -> float:
@@ -295,7 +355,15 @@ def _without_system(request: Request) -> Request:
     return request if messages == request["messages"] else _with_turns(request | {"messages": messages})
 
 
+def _with_tools_told(request: Request) -> Request:
+    if TOOLS not in request:
+        return request
+    return _without(TOOLS)(request) | {"messages": [*as_plain(Dialogue(request["messages"], {TOOLS: request[TOOLS]}))]}
+
+
+_NO_TOOLS = r"\btool|function.call"
 _CHANGES: dict[str, Callable[[Request], Request]] = {
+    _NO_TOOLS: _with_tools_told,
     "max_(completion_)?tokens": _with_new_cap,
     "temperature": _without("temperature"),
     r"\bseed\b": _without("seed"),
@@ -304,7 +372,7 @@ _CHANGES: dict[str, Callable[[Request], Request]] = {
     "system (role|message|prompt|instruction)|developer instruction": _without_system,
 }
 """What a server may complain of, and the change that meets it."""
-_OFTEN_UNNAMED = list(_CHANGES)[3:]
+_OFTEN_UNNAMED = list(_CHANGES)[4:]
 
 
 def _changed(request: Request, changes: Collection[str]) -> Request:

@@ -1,0 +1,322 @@
+"""`dialogym/Booking-v0`."""
+
+import json
+import random
+import re
+from functools import lru_cache
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.tool_calls import call_text
+from dialogym.envs.rule_based import DAYS, RuleBased, quick, some, table
+from dialogym.envs.tools import tool
+
+Area = Literal["north", "south", "east", "west", "centre", "any"]
+Price = Literal["cheap", "moderate", "expensive", "any"]
+ANY, NO_MATCH = "any", "No match."
+FOODS = """italian chinese indian thai french spanish turkish korean japanese british mexican greek lebanese portuguese
+vietnamese seafood african swedish irish caribbean""".split()
+WISHES = {"food": FOODS, "area": [*get_args(Area)[:-1]], "price": [*get_args(Price)[:-1]]}
+DETAILS = (*WISHES, "day", "people")
+NUMBERS = dict(zip("23456789", "two three four five six seven eight nine".split(), strict=True))
+NAMES = [
+    f"{first} {second}"
+    for first in "Golden Silver Blue Red Green Old Little Royal Happy Lucky Wild Quiet Grand Copper White".split()
+    for second in "Fork Spoon Lion Garden Moon Star Anchor Lantern Oak Swan Bridge Dragon Olive Rose Mill".split()
+]
+
+# People's own words, from the training split of CamRest676 (Wen, Gašić, Mrkšić, Rojas-Barahona, Su, Ultes, Vandyke
+# and Young, 2016; CC BY 4.0), with the values taken out. `with_` marks an opening.
+CAMREST = table(
+    with_food="""I would like a restaurant that serves {food} food | I want {food} food. | looking for {food} food
+    | Can you find me a {food} restaurant? | Where can I get {food} food in town? | I need a {food} restaurant""",
+    with_area="""is there a restaurant in the {area}? | I need to find a restaurant in the {area} side of town
+    | What is good in the {area} part of town | I need a place to eat in the {area} area of the city.""",
+    with_price="""looking for a restaurant in the {price} price range | {price} restaurant, please
+    | I am looking for a {price} restaurant. | is there a {price} priced restaurant?""",
+    with_food_area="""I am looking for {food} food in the {area} part of town. | {food} in the {area}
+    | Is there a {food} restaurant in the {area} of town? | I want something in the {area} that serves {food} food .
+    | I need a {area} restaurant with some {food} food. | I am looking for a {food} restaurant in the {area}.""",
+    with_food_price="""I would like a {price} restaurant that serves {food} food | {price} {food} restaurant please
+    | Is there any place serving {price} {food} food? | Hello. I want a {price} {food} restaurant.
+    | I'd like to find {food} food for {price} please. | Is there a {price} {food} restaurant in town?""",
+    with_area_price="""I would like a {price} restaurant in the {area} part of town
+    | Is there a {price} place in the {area} part of town? | I'm looking for a {price} restaurant in the {area}.
+    | I'd like to find an {area} side restaurant that is {price}.
+    | can i please have a {price} restaurant in the {area} ?
+    | Hi, I want an {price} restaurant. {area} part of town please.""",
+    food="""{food} food. | {food}, please. | I would prefer {food}. | Let's go with {food} food.
+    | {food} food sound good.""",
+    area="On the {area} side of town, please. | It should be in the {area} part of town. | {area}, please. | {area}.",
+    price="I would like something in the {price} price range, please. | In the {price} price range. | {price}, please",
+    any_area="I do not care about the area of town. | No, any part of town is good. | Any area.",
+    any_price="I don't care about the price range. | Any price range will be fine. | No preference about price range.",
+    other_food="""How about {food} food? | How about {food}? | What about {food} food?
+    | Are there any {food} restaurants?
+    | I'd like a {food} restaurant instead then. | Ok, how about a place with {food} food?""",
+    yes="Yes, please. | Yes, thank you. | That sounds great. Thanks!",
+    goodbye="Thank you, goodbye. | That is all, thank you. | That will do it. Goodbye.",
+)
+_TRAIN = CAMREST | table(  # nobody books a table in CamRest
+    day="On {day}. | {day}, please. | It is for {day}. | We want to go on {day}. | This {day} would be good.",
+    people="""For {people} people. | {people} people. | There are {people} of us. | A table for {word}.
+    | {word}, please.""",
+    other_area="""Actually, I would prefer the {area}. | Wait, make it the {area} instead.
+    | Sorry, I now want the {area}.""",
+    other_price="Actually, I would prefer {price}. | Wait, make it {price} instead. | Sorry, I now want a {price} one.",
+    puzzled="Sorry, what do you need to know? | I just want to book a table.",
+)
+_TEST = table(
+    with_food="""We fancy {food} for a change. | Could you sort out a table somewhere {food}?
+    | Dinner out, ideally {food}.""",
+    with_area="We're staying over in the {area} and need dinner. | Could you get us a table somewhere in the {area}?",
+    with_price="Could you get us a table somewhere {price}? | We're after dinner at the {price} end of things.",
+    with_food_area="We're staying in the {area} and fancy {food}. | Know anywhere {food} over in the {area}?",
+    with_food_price="""We fancy {food}, at the {price} end of things.
+    | Could you sort out somewhere {price} that does {food}?""",
+    with_area_price="We're over in the {area}, after somewhere {price}. | Know anywhere {price} around the {area}?",
+    food="We fancy {food}. | Somewhere that does {food}, I think. | Everyone voted for {food}.",
+    area="Over in the {area}, ideally. | The {area} is easiest for us. | We're staying in the {area}.",
+    price="Somewhere {price}, I think. | Keep it {price}. | We were thinking {price}.",
+    any_area="Whichever area you like. | We can get to any area.",
+    any_price="Whatever price, really. | We can live with any price.",
+    day="{day} suits us best. | We're free on {day}. | Let's say {day} evening.",
+    people="We'll be {people} in all. | We're a party of {word}. | {people}, counting me.",
+    other_food="Shame. Try {food}, then. | Never mind, {food} will do. | Oh well, see if there's anywhere {food}.",
+    other_area="Hang on, the {area} would be easier after all. | Oh, change of plan: we'll be in the {area}.",
+    other_price="Hang on, let's go {price} after all. | Oh, change of plan: somewhere {price}.",
+    yes="Lovely, go ahead. | Perfect, do that.",
+    goodbye="Brilliant, cheers! | Lovely, see you then.",
+    puzzled="You've lost me. | Pardon? We only need a table.",
+    aside="It's my sister's birthday. | Sorry, the line is bad. | Long week! | We've just moved here.",
+)
+
+# How the user understands the agent.
+_ASKING = re.compile(
+    r"\?|^\W*(?:and |for |in |on )?(?:what|which|where|when|how)\b"
+    r"|\b(?:please|tell me|let me know|need|specify|provide|like to know)\b"
+)
+_TOPICS = {
+    "food": r"food|cuisine|culinary|dish|cooking|kitchen|flavou?r|menu|fare|meal you|serve|crav|hungry|mood for"
+    r"|(?:like|fancy) eating"
+    rf"|what\b[^.?]{{0,40}}\bto (?:eat|have)|(?:kind|type|sort|style) of (?:restaurant|dining|place)"
+    rf"|(?:{'|'.join(FOODS)})(?:,| or)|or (?:{'|'.join(FOODS)})",
+    "area": r"area|(?:some|any)?where (?:in|near)|where|locat|localit|vicinity|quarter|neighbou?rhood|district"
+    r"|region|zone|near|direction|downtown|elsewhere"
+    r"|(?:part|side|end|section) of|(?:north|south|east|west|centre|center)(?:,| or| side)",
+    "price": r"pric|budget|cost|how much|spend|pay|afford|money|cheap|(?:in)?expensive|upscale|high-end|mid-range"
+    r"|splurge|economical|bill\b|bargain|\$",
+    "day": r"(?:week)?day|date|when|evening|(?:to)?night|today|tomorrow|week|how soon|what time|"
+    + "|".join(DAYS).lower(),
+    "people": r"how many|people|persons|guest|party|group|diners|seats|headcount|number|size|joining|alone"
+    r"|anyone else|how (?:large|big)|table for \w+\?",
+}
+_TOPIC = re.compile(r"(?<!\w)(?:" + "|".join(f"(?P<{name}>{words})" for name, words in _TOPICS.items()) + ")")
+_NOTHING_FOUND = re.compile(
+    r"\b(?:nothing|none|nobody|zero|unavailable|empty|out of luck|no (?!problem|worries)\w)"
+    r"|there (?:is|are)(?: not|n[’']t)"
+    r"|(?:n[’']t|not|unable)\b[^.?!]{0,25}\b(?:find|found|locate|show|see|have|any|available|exist|match|be one"
+    r"|a place)"
+)
+# How the scripted agents understand the user.
+_SAID = {value.lower(): (name, value) for name, values in (WISHES | {"day": DAYS}).items() for value in values}
+_SAID |= {said: ("people", int(digit)) for digit, word in NUMBERS.items() for said in (digit, word)}
+_NO_MATTER = re.compile(r"(?:any|whichever|whatever|about(?: the)?) (area|part|price)")
+_QUESTIONS = {"food": "what food", "area": "which area", "price": "what price range"}
+_QUESTIONS |= {"day": "which day", "people": "how many people"}
+
+
+class Booking(RuleBased):
+    """Book the table that the user wants, with the tools `search` and `book`.
+
+    ## Description
+    The user wants a food, an area and a price range, on a day, for some people, and opens with one or two of the first
+    three. The agent must ask for the rest. The user answers up to two things at once, and may not mind about the area
+    or the price. Two twists can happen: no restaurant has the first food, and once told so the user names another; or
+    the user changes the area or the price while giving the last of the day and the people. Restaurants are drawn anew
+    for each episode, with near misses among them.
+
+    ## Action Space
+    Any text: words for the user, or calls of `search(food, area, price)` and `book(name, day, people)`.
+
+    ## Observation Space
+    Any text: the user's turn, or the results of the calls. `info` has `messages` and `tools`.
+
+    ## Rewards
+    At the end, 1 if there is exactly one booking and it has all that the user last wanted. Otherwise 0.
+
+    ## Episode End
+    It terminates when the agent speaks after a booking, or after 8, 10 or 12 turns, by difficulty. Calls count.
+
+    ## Arguments
+    `difficulty`: 1 has no twist, 2 (the default) has one in two episodes of three, and 3 has both.
+    `user`: "train" or "test". The test user has other wording, adds asides, and more often answers only one thing.
+    """
+
+    system = "You book restaurant tables. Ask for the food, area, price, day and people. Search, then book once."
+    wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
+
+    def __init__(self, difficulty: int = 2) -> None:
+        super().__init__(difficulty)
+        self.turns = 6 + 2 * self.difficulty
+
+    def start(self, rng: np.random.Generator) -> str:
+        chance = quick(rng)
+        self.goal: dict[str, Any] = {name: chance.choice(values) for name, values in WISHES.items()}
+        self.goal |= {"day": chance.choice(DAYS), "people": chance.randint(2, 9)}
+        opening = sorted(some(chance, [*WISHES], chance.choice((1, 2, 2))), key=DETAILS.index)
+        changing, other = some(chance, ("area", "price"), 2)
+        if other not in opening and chance.random() < 0.3:
+            self.goal[other] = ANY
+        twists = [(), chance.choice([(), ("food",), (changing,)]), ("food", changing)][self.difficulty - 1]
+        self.at_first = {name: _another(chance, name, self.goal[name]) for name in twists}
+        """The wishes that the user has yet to give up."""
+        self.told, self.bookings = {*opening}, list[tuple[str, str, int]]()
+        self.partner_system = self._part()
+        return self._aside(chance) + self.say(chance, "_".join(["with", *opening]), **self.goal | self.at_first)
+
+    def open(self, prompt: Dialogue) -> None:
+        super().open(prompt)
+        chance, kinds = self.chance, list[tuple[str, ...]]()
+        for wish in (self.goal, self.goal | self.at_first | {"food": self.goal["food"]}):
+            kind = tuple(chance.choice(WISHES[name]) if wish[name] == ANY else wish[name] for name in WISHES)
+            kinds += [
+                kind,
+                *((*kind[:n], _another(chance, name, kind[n]), *kind[n + 1 :]) for n, name in enumerate(WISHES)),
+            ]
+        served = dict.fromkeys(kind for kind in kinds if kind[0] != self.at_first.get("food"))
+        names = some(chance, NAMES, len(served))
+        self.venues = dict(sorted(zip(names, served, strict=True)))
+        """Each one's food, area and price. They are in the order of their names, which says nothing of the goal."""
+
+    @tool
+    def search(self, food: str = ANY, area: Area = "any", price: Price = "any") -> str:
+        """Find restaurants."""
+        wanted = (food.strip().lower(), area, price)
+        found = [f"{name} ({', '.join(kind)})" for name, kind in self.venues.items() if _suits(kind, wanted)]
+        return "; ".join(found[:3]) or NO_MATCH
+
+    @tool
+    def book(self, name: str, day: str, people: int) -> str:
+        """Book a table. This is final."""
+        name, day = name.strip().title().removeprefix("The "), day.strip().title()
+        if name not in self.venues:
+            return "There is no such restaurant. Give a name from a search."
+        if day not in DAYS:
+            return "Give a day of the week."
+        self.bookings.append((name, day, people))
+        return "Booked."
+
+    def user(self, text: str) -> str:
+        if self.bookings:
+            return f"{self.say(self.chance, 'goodbye')} <end>"
+        heard = text.lower()
+        if "food" in self.at_first and "food" in self.told and _NOTHING_FOUND.search(heard):
+            del self.at_first["food"]
+            return self.say(self.chance, "other_food", **self.goal)
+        asked = asked_for(text)
+        if not (new := [name for name in asked if name not in self.told]):
+            agrees = [self.say(self.chance, "yes")] if any(name.lower() in heard for name in self.venues) else []
+            return " ".join([*agrees, *map(self._tell, asked[:2])]) or self.say(self.chance, "puzzled")
+        is_test = self.which_user == "test"
+        if self.chance.random() < (0.4 if is_test else 0.2):
+            new = new[-1:] if is_test else new[:1]
+        said = [*map(self._tell, new[:2])]
+        if {"day", "people"} <= self.told:  # no right booking can have been made before this
+            for name in self.at_first.keys() - {"food"}:
+                del self.at_first[name]
+                said += [self.say(self.chance, f"other_{name}", **self.goal)] * (name in self.told)
+        return self._aside(self.chance) + " ".join(said)
+
+    def score(self) -> bool:
+        *wanted, day, people = self.goal.values()
+        booked = [(_suits(self.venues[name], wanted), *when) for name, *when in self.bookings]
+        return booked == [(True, day, people)]
+
+    def expert(self, messages: Dialogue, rng: np.random.Generator) -> str:
+        return _next_turn(messages, "")
+
+    def novice(self, messages: Dialogue, rng: np.random.Generator) -> str:
+        """It often makes up the day and the people, and sometimes searches too soon or overlooks a change of mind."""
+        luck = rng.random()
+        return _next_turn(messages, "hasty invents stale" if luck < 0.1 else "invents" if luck < 0.55 else "")
+
+    def _tell(self, name: str) -> str:
+        self.told.add(name)
+        wish = self.goal | self.at_first
+        thing = f"any_{name}" if wish[name] == ANY else name
+        return self.say(self.chance, thing, word=NUMBERS[str(wish["people"])], **wish)
+
+    def _aside(self, chance: random.Random) -> str:
+        return f"{self.say(chance, 'aside')} " if self.which_user == "test" and chance.random() < 0.3 else ""
+
+    def _part(self) -> str:
+        wishes = ", ".join(f"{name}: {value}" for name, value in (self.goal | self.at_first).items())
+        twists = [
+            f"If no restaurant has that food, ask for {self.goal[name]} food. "
+            if name == "food"
+            else f"When you give the day, also say that you now want the {name} to be {self.goal[name]}. "
+            for name in self.at_first
+        ]
+        return (
+            f"You are a customer who books a restaurant table. You want {wishes}. Answer briefly, and only what you "
+            f"are asked. {''.join(twists)}Once the table is booked, say goodbye and write <end>."
+        )
+
+
+@lru_cache(256)  # agents repeat their questions
+def asked_for(text: str) -> list[str]:
+    """The details that a turn asks for. What it only states beside a question, such as a restaurant's area, is not."""
+    sentences = re.split(r"(?<=[.!?])\s+(?=[A-Z])", text)
+    asking = [number for number, sentence in enumerate(sentences) if _ASKING.search(sentence.lower())]
+    for heard in ([sentences[number] for number in asking], sentences) if asking else ():
+        if topics := dict.fromkeys(str(found.lastgroup) for found in _TOPIC.finditer(" ".join(heard).lower())):
+            return [*topics]
+    return []
+
+
+def _another(chance: random.Random, name: str, value: str) -> str:
+    values = WISHES[name]
+    return values[values.index(value) - 1 - int(chance.random() * (len(values) - 1))]
+
+
+def _suits(kind: tuple[str, ...], wanted: Any) -> bool:
+    food, area, price = wanted
+    return food in (ANY, kind[0]) and area in (ANY, kind[1]) and price in (ANY, kind[2])
+
+
+@lru_cache(1024)  # a player reads the whole dialogue again in each turn
+def _details_in(text: str) -> dict[str, Any]:
+    free = {"price" if word == "price" else "area": ANY for word in _NO_MATTER.findall(text.lower())}
+    return free | dict(_SAID[word] for word in re.findall(r"\w+", text.lower()) if word in _SAID)
+
+
+def _next_turn(messages: Dialogue, flaws: str) -> str:
+    known, searched, found = dict[str, Any](), None, ""
+    for message in messages:
+        if message["role"] == "user":
+            known |= _details_in(message["content"])
+        elif message["role"] == "tool":
+            found = message["content"]
+        elif "tool_calls" in message:
+            searched = message["tool_calls"][-1]["function"]["arguments"]
+    missing = [name for name in DETAILS if name not in known]
+    wanted, venue = {name: known.get(name, ANY) for name in WISHES}, found.partition(" (")[0]
+    if found == "Booked.":
+        return "Your table is booked."
+    if not (searched or "hasty" in flaws) and (needed := [name for name in missing if name in WISHES]):
+        return _question(needed)
+    if not searched or (json.loads(searched) != wanted and not ("stale" in flaws and found != NO_MATCH)):
+        return call_text("search", wanted)
+    if found == NO_MATCH:
+        return "Sorry, there is no such restaurant. Would another food do?"
+    needed = [name for name in missing if name not in WISHES]
+    if needed and not ("invents" in flaws and len(needed) == 2):
+        return f"I found {venue}. " * (messages[-1]["role"] == "tool") + _question(needed)
+    return call_text("book", {"name": venue, "day": known.get("day", "Friday"), "people": known.get("people", 2)})
+
+
+def _question(names: list[str]) -> str:
+    return f"{' and '.join(_QUESTIONS[name] for name in names).capitalize()}?"

@@ -1,0 +1,58 @@
+"""What the built-in tasks share: a difficulty, and a user who speaks from a table of wordings."""
+
+import random
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from dialogym.corpus.dialogues import Dialogue
+from dialogym.envs.scenario import Scenario
+from dialogym.errors import DialogymError
+
+T = TypeVar("T")
+DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+DIFFICULTIES = (1, 2, 3)
+_ARTICLE = re.compile(r" an? (?=([aeiouAEIOU])?)")
+
+
+class RuleBased(Scenario):
+    """A task whose score is read from the messages and the tools' state alone, so that it holds with any partner."""
+
+    wordings: ClassVar[Mapping[str, Mapping[str, Sequence[str]]]]
+    """For each of the two users, the ways in which it says each thing."""
+
+    def __init__(self, difficulty: int = 2) -> None:
+        if isinstance(difficulty, bool) or difficulty not in DIFFICULTIES:
+            raise DialogymError(f"difficulty must be 1, 2 or 3, not {difficulty!r:.60}.")
+        self.difficulty = int(difficulty)
+
+    def begin(self, prompt: Dialogue, seed: int, turns: int) -> None:
+        self.chance = random.Random(seed)
+        """In place of `rng`, which takes as long to make as a step does."""
+        super().begin(prompt, seed, turns)
+
+    def say(self, chance: random.Random, thing: str, **values: Any) -> str:
+        text = chance.choice(self.wordings[self.which_user][thing]).format_map(values)
+        text = _ARTICLE.sub(lambda found: " an " if found[1] else " a ", text)
+        return text[0].upper() + text[1:]
+
+    def outcome(self) -> dict[str, Any]:
+        return {"success": bool(self.speaker is None and self.turns_taken and self.score())}
+
+
+def quick(rng: np.random.Generator) -> random.Random:
+    """Python's generator, seeded by NumPy's, which is twenty times slower to choose from a list."""
+    return random.Random(rng.random())
+
+
+def some(chance: random.Random, values: Sequence[T], count: int) -> list[T]:
+    """As `chance.sample`, in a third of the time."""
+    left = [*values]
+    return [left.pop(int(chance.random() * len(left))) for _ in range(count)]
+
+
+def table(**things: str) -> dict[str, list[str]]:
+    """Wordings that are written with a bar between them."""
+    return {thing: [way.strip() for way in ways.split("|")] for thing, ways in things.items()}
