@@ -57,6 +57,7 @@ def test_the_tutorial(tmp_path):
         "docs/environments.md",
         "docs/rewards.md",
         "docs/learn.md",
+        "docs/tasks.md",
         *ENVIRONMENTS,
     ],
 )

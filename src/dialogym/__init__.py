@@ -22,11 +22,14 @@ _LAZY = {
     "Episodes": "dialogym.rewards.episodes",
     "Policy": "dialogym.policies.policy",
     "compare": "dialogym.jobs.compare",
+    "rank": "dialogym.jobs.rank",
     "evaluate": "dialogym.jobs.evaluate",
     "System": "dialogym.systems.system",
     "Algorithm": "dialogym.agents.algorithms",
     "Rollouts": "dialogym.agents.algorithms",
     "Scenario": "dialogym.envs.scenario",
+    "tool": "dialogym.envs.tools",
+    "open_agent": "dialogym.envs.rollout",
     "register": "dialogym.envs.text",
     "two_player_env": "dialogym.envs.two_players",
     "Transcript": "dialogym.corpus.transcripts",
@@ -40,7 +43,13 @@ _ENVIRONMENTS = {
     ),
     "Response-v0": ("one_agent:ResponseEnv", "one_agent:ResponseVectorEnv"),
 }
-_SCENARIOS = {"Chat-v0": "chat:Chat", "Negotiation-v0": "negotiation.game:Negotiation"}
+_SCENARIOS = {
+    "Chat-v0": "chat:Chat",
+    "Negotiation-v0": "negotiation.game:Negotiation",
+    "Booking-v0": "booking:Booking",
+    "Guess-v0": "guess:Guess",
+    "Recall-v0": "recall:Recall",
+}
 
 for _name, (_single, _batched) in _ENVIRONMENTS.items():
     gymnasium.register(f"dialogym/{_name}", f"dialogym.envs.{_single}", vector_entry_point=f"dialogym.envs.{_batched}")

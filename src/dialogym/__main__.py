@@ -9,6 +9,7 @@ _GROUPS = {
     "Train agents": ("cascade", "learn", "sb3", "sweep"),
     "Before training": ("data", "audit", "score"),
     "After training": ("show", "verdict", "assess", "chat"),
+    "Put any agent to a task": ("rank", "serve"),
     "Train a judge of replies": ("critic", "keywords"),
     "Compare the papers' systems": ("compare", "rate"),
     "Work on Dialogym": ("benchmark", "starter"),

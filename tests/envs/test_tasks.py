@@ -177,9 +177,9 @@ def test_a_booking_must_be_the_only_one_and_right_in_every_detail():
     def reward(*changes):
         env.reset(seed=0, options={"example": 1})
         *kind, day, people = hidden(env).goal.values()
-        venues = {own: name for name, own in hidden(env).venues.items()}
-        right = {"name": venues.pop(tuple(kind)).lower(), "day": day.upper(), "people": people}
-        wrong = {"name": next(iter(venues.values())), "day": DAYS[DAYS.index(day) - 1], "people": people + 1}
+        venues = {booking._suits(own, kind): name for name, own in hidden(env).venues.items()}
+        right = {"name": venues[True].lower(), "day": day.upper(), "people": people}
+        wrong = {"name": venues[False], "day": DAYS[DAYS.index(day) - 1], "people": people + 1}
         calls = (call_text("book", right | {key: wrong[key] for key in keys}) for keys in changes)
         return env.step("".join(calls) + "<end>")[1]
 

@@ -88,10 +88,10 @@ class RunFolder:
 
     @property
     def has_work(self) -> bool:
-        """Whether any training has got as far as a logged step or a checkpoint."""
+        """Whether any training has got as far as a logged step or a checkpoint, or a ranking has any episodes."""
         log = self.path / "metrics.jsonl"
         has_steps = log.is_file() and re.search(rb'"step": [1-9]', log.read_bytes())
-        return bool(has_steps) or self.has("checkpoints") or self.has("trained")
+        return bool(has_steps) or any(map(self.has, ("checkpoints", "trained", "episodes")))
 
     def discard(self, keep_empty: bool) -> None:
         """Undo `create`. The folder itself stays if the user made it, since it may be a mount point or a link."""
@@ -123,8 +123,9 @@ class RunFolder:
     @property
     def command(self) -> str:
         """The one that made the run."""
-        if self.has("learn.json") or self.has("comparison.json"):
-            return "learn" if self.has("learn.json") else "compare"
+        for mark, command in (("learn.json", "learn"), ("comparison.json", "compare"), ("rank.json", "rank")):
+            if self.has(mark):
+                return command
         stored = read_config(self.path / "config.toml")
         return "sb3" if "slots" in stored else "critic" if "preferences" in stored else "cascade"
 
