@@ -1,13 +1,15 @@
 """The text environments as a `rollout_func` for TRL's `GRPOTrainer`."""
 
+import json
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.dialogues import Dialogue
+from dialogym.corpus.dialogues import Dialogue, Message
 from dialogym.corpus.transcripts import Transcript, Turn, by_name, stored
 from dialogym.envs.rollout import Player, rollout
 from dialogym.envs.text import TextTask
@@ -102,15 +104,27 @@ class _TrlPlayer(Player):
         return {"prompt_ids": prompt} | {name: values[len(prompt) :] for name, values in after.items()}
 
     def _prompt(self, dialogue: Dialogue, earlier: Sequence[Turn]) -> list[int]:
-        """After the last turn's ids comes what the template puts between two turns: an end, and the partner's text."""
+        """After the last turn's ids comes what the template puts between two turns: an end, and the answer to it."""
         writer = self._writer
         if not earlier:
             return writer.prompt(dialogue)
         said = earlier[-1].prompt + earlier[-1].ids
-        turns = (("user", "Hello."), ("assistant", _MARK), ("user", dialogue[-1]["content"]))
-        whole = writer.template.rendered([{"role": role, "content": text} for role, text in turns])
+        whole = writer.template.rendered(_marked(dialogue))
         ids = writer.tokenizer.encode(whole.partition(_MARK)[2], add_special_tokens=False)
+        if dialogue[-1]["role"] == "tool":  # the model has closed its call itself
+            ids = ids[next((place for place, token in enumerate(ids) if token in writer.ends), 0) :]
         return said + (ids[1:] if said[-1] in writer.ends and ids[:1] == said[-1:] else ids)
+
+
+def _marked(dialogue: Dialogue) -> Dialogue:
+    """A stand-in for the agent's last turn, which ends with a mark, and then the answer to that turn."""
+    results = [*takewhile(lambda message: message["role"] == "tool", reversed(dialogue))][::-1]
+    turn: Message = {"role": "assistant", "content": _MARK}
+    if results:
+        *calls, last = dialogue[-len(results) - 1]["tool_calls"]
+        last = last | {"function": last["function"] | {"arguments": json.dumps({"text": _MARK})}}
+        turn |= {"content": "", "tool_calls": [*calls, last]}
+    return Dialogue([{"role": "user", "content": "Hello."}, turn, *(results or dialogue[-1:])], dialogue.extras)
 
 
 class _Chances:

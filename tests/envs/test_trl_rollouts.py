@@ -9,13 +9,18 @@ from pathlib import Path
 import pytest
 import torch
 
+from dialogym.corpus.tool_calls import call_text
 from dialogym.envs.trl import TrlEnvironment
 from dialogym.errors import DialogymError
+from dialogym.models.trl import TrlModel
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 TEMPLATE = (
     "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>|{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+NATIVE = "{{ tools | tojson }}" + TEMPLATE.replace(
+    "</s>", "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>"
 )
 
 
@@ -161,3 +166,20 @@ def test_two_processes_under_accelerate_train_together_and_write_one_verdict_on_
 
 if __name__ == "__main__":
     in_each_process(Path(sys.argv[1]))
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"), [(TEMPLATE, "[user]Result: "), (NATIVE, "[tool]")], ids=["told", "native"]
+)
+def test_a_tools_result_is_in_the_sequence_and_has_no_gradient(template, answer, tmp_path, monkeypatch):
+    env, call = TrlEnvironment("Booking-v0", turns=2), call_text("book", {"name": "Inn", "day": "Friday", "people": 2})
+    trainer, _ = trainer_for(env, tmp_path, context=4096)
+    tokenizer = trainer.processing_class
+    trainer.chat_template = tokenizer.chat_template = template
+    written = tokenizer.encode(f"{call}</s>")
+    monkeypatch.setattr(TrlModel, "write", lambda self, model, prompts, **_: [written] * len(prompts))
+    monkeypatch.setattr("dialogym.envs.trl._Chances.of", lambda self, rows: [[0.0] * len(written)] * len(rows))
+    batch = env.rollout_func([[{"example": 0}]], trainer)
+    ids, own = torch.tensor(batch["completion_ids"][0]), torch.tensor(batch["env_mask"][0]).bool()
+    assert "Book a table." in tokenizer.decode(batch["prompt_ids"][0]) and ids[own].tolist() == written * 2
+    assert tokenizer.decode(ids[~own]) == f"|{answer}{batch['messages'][0][3]['content']}</s>|[assistant]"

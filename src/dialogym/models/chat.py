@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
+from dialogym.corpus.tool_calls import tools_of
 from dialogym.corpus.transcripts import Turn
 from dialogym.errors import DialogymError
 from dialogym.models.decoding import DROP_EVERY, draw
@@ -131,7 +132,7 @@ class ChatModel(Trainable):
         """With no `seeds`, a sampled reply takes its chance from the text that it answers."""
         whole = [*map(as_dialogue, [dialogues] if isinstance(dialogues, str) else dialogues)]
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        whole = [each if each[0]["role"] == "system" else Dialogue([*system, *each]) for each in whole]
+        whole = [each if each[0]["role"] == "system" else Dialogue([*system, *each], each.extras) for each in whole]
         seeds = [zlib.crc32(repr(dialogue).encode()) for dialogue in whole] if seeds is None else seeds
         parts = (slice(start, start + _BATCH) for start in range(0, len(whole), _BATCH))
         return [turn for part in parts for turn in self.sample(whole[part], seeds[part])]
@@ -251,7 +252,8 @@ class ChatModel(Trainable):
         return chances
 
     def _prompts(self, dialogues: Sequence[Dialogue], room: int | None = None) -> list[list[int]]:
-        room, distinct = room or self.max_new_tokens, {repr(dialogue): dialogue for dialogue in dialogues}
+        keys = [repr((dialogue, tools_of(dialogue))) for dialogue in dialogues]
+        room, distinct = room or self.max_new_tokens, dict(zip(keys, dialogues, strict=True))
         prompts = {key: self.template.prompt(dialogue) for key, dialogue in distinct.items()}
         for key, ids in prompts.items():
             if len(ids) + room > self.context:
@@ -259,7 +261,7 @@ class ChatModel(Trainable):
                     f"The dialogue that ends {distinct[key][-1]['content'][-40:]!r} has {len(ids):,} tokens. With "
                     f"{room:,} for the reply, that is past the {self.context:,} that {self.name} can read."
                 )
-        return [prompts[repr(dialogue)] for dialogue in dialogues]
+        return [prompts[key] for key in keys]
 
     def _policy(self) -> Callable[[Tensor], Tensor]:
         """From the model's logits, which it overwrites, to the policy's: in sampling and scoring alike."""

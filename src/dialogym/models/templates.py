@@ -8,8 +8,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from dialogym.corpus.dialogues import TAGS, Message, closing_tag, split_thought
+from dialogym.corpus.dialogues import TAGS, Dialogue, Message, closing_tag, split_thought
+from dialogym.corpus.tool_calls import TOOLS, as_plain, tools_of
 from dialogym.errors import DialogymError
+from dialogym.models.call_forms import CallForm
 from dialogym.models.language import end_tokens, special_tokens, token_count
 
 TRANSCRIPT = (
@@ -55,6 +57,8 @@ class Template:
         self._marks = {*inside, *(index for index, name in named if any(tag.startswith(name) for tag in tags))}
         self.banned = [index for index in special if index not in self.ends and index not in self._marks]
         self._unwritten = set(special) - self._marks
+        self._calls: CallForm | None = None
+        self._tools: list[dict[str, Any]] = []
 
     def _own_turn(self) -> tuple[list[int], list[int]]:
         """What the template writes for a turn with reasoning: from the prompt's end to the reply, and after that."""
@@ -72,11 +76,29 @@ class Template:
 
     def rendered(self, dialogue: Sequence[Message]) -> str:
         """A special token's name in a message stays text: a space of no width breaks it up."""
-        messages = [
-            message | {"content": self._names.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", message["content"])}
-            for message in dialogue
-        ]
+        messages = self._as_text([*dialogue])
+        if tools := tools_of(dialogue):
+            if text := self._use(tools).rendered(messages, tools):
+                return text
+            messages = as_plain(Dialogue(messages, {TOOLS: tools}))
         return render(self.tokenizer, messages, True, self.keywords)
+
+    def _as_text(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._names.sub(lambda name: f"{name[0][0]}\u200b{name[0][1:]}", value)
+        if isinstance(value, dict):
+            return {key: part if key == "role" else self._as_text(part) for key, part in value.items()}
+        return [*map(self._as_text, value)] if isinstance(value, list) else value
+
+    def _use(self, tools: list[dict[str, Any]]) -> CallForm:
+        """From the first dialogue with tools on, the model may write the special tokens that a call is made of."""
+        if not self._calls:
+            self._calls = CallForm(self.tokenizer, self.keywords)
+            needed = {*self._calls.ids} - {*self.ends, self.tokenizer.unk_token_id}
+            self.banned = [index for index in self.banned if index not in needed]
+            self._unwritten -= needed
+        self._tools = tools
+        return self._calls
 
     def text(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
@@ -85,7 +107,7 @@ class Template:
         """The reasoning and the reply in what a model wrote after a prompt, which may have opened the thought."""
         parts = split_thought(self._written(prompt_ids, ids))
         thought, reply = (self._names.sub(self._unless_mark, part).strip() for part in parts)
-        return thought, reply
+        return thought, (self._calls and self._calls.read(prompt_ids, ids, self._tools)) or reply
 
     def up_to_reply(self, prompt_ids: list[int], ids: list[int]) -> list[int]:
         """The prompt and all of `ids` that comes before the reply. A thought that they leave open is closed."""
