@@ -26,10 +26,11 @@ def main(argv: Sequence[str] | None) -> None:
     options = parser.options(argv)
     path, as_json, wanted = options.pop("file"), options.pop("json", False), options.pop("fail_unless", None)
 
-    from dialogym.jobs.evaluate import judge_file
+    from dialogym.jobs.evaluate import judge_texts
+    from dialogym.jobs.stored_replies import read_sides
 
     with display() as progress:
-        report = judge_file(path, progress, **options)
+        report = judge_texts(read_sides(path), progress, **options)
     if as_json:
         print(json.dumps(report, indent=1))
     else:

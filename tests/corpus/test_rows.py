@@ -76,7 +76,7 @@ def test_every_reader_finds_the_same_messages(write, prompt):
     assert read_prompts(file) == [said(*TURNS)]
     assert [(list(reply.turns), reply.text) for reply in choices(file)] == [(TURNS, "Nice."), (TURNS, "No.")]
     assert [(row.turns, row.text("response")) for row in files.read_responses(file)] == [(TURNS, "Nice.")]
-    assert [each.messages for each in read_sides(file)[1]] == [said(*TURNS, "Nice.")]
+    assert [each.messages for each in read_sides(file)["after"]] == [said(*TURNS, "Nice.")]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_reply_that_is_other_json_is_that_text(write, reply):
     file = write("a.jsonl", {"query": "q", "response": reply, "before": reply, "after": reply})
     assert pairs(file) == [["q", reply]]
     assert files.read_responses(file)[0].text("response") == reply
-    assert [each.messages for each in read_sides(file)[1]] == [said("q", reply)]
+    assert [each.messages for each in read_sides(file)["after"]] == [said("q", reply)]
 
 
 def test_a_table_of_replies_named_txt_is_told_its_format(write):
@@ -219,7 +219,7 @@ def test_the_index_that_pandas_writes_means_nothing(write):
 def test_a_rows_system_message_is_that_of_a_prompt_and_of_replies(write, system):
     file = write("a.jsonl", {"prompt": "Tea?"} | system | REPLIES)
     wanted = [[{"role": "system", "content": "Be kind."}, *said("Tea?")]]
-    assert read_prompts(file) == [each.prompt for each in read_sides(file)[1]] == wanted
+    assert read_prompts(file) == [each.prompt for each in read_sides(file)["after"]] == wanted
 
 
 def test_a_files_reasoning_is_no_part_of_a_turn_or_a_reference(write):
@@ -243,7 +243,7 @@ def test_cells_of_replies_that_spell_messages_or_scores(write):
     message = "{'role': 'assistant', 'content': 'Hey?'}"
     rows = [f"Oh;Hi;[{message}];{message};-0,5;1,250", 'Oh;Hi;["a", "b"];;2;']
     sides = read_sides(write("a.csv", "context;prompt;before;after;Reward_before;reward_after", *rows))
-    before, after = ([each.messages for each in side] for side in sides)
+    before, after = ([each.messages for each in side] for side in sides.values())
     assert [message["content"] for message in before[0]] == ["Oh", "Hi", "Hey?"]
     assert [talk[-1]["content"] for talk in before + after] == ["Hey?", '["a", "b"]', "Hey?", ""]
     assert [talk.extras["reward"] for talk in before + after] == [-0.5, 2, 1.25, None]

@@ -261,7 +261,7 @@ def test_stored_scores_are_used_and_named(form, evaluate, cli, run, tmp_path):
     [
         ({"reward_after": None}, "no score in reward_after"),
         ({"reward_after": [1]}, "a score for each of the 64 prompts"),
-        ({"reward_after": [1] * 63 + ["good"]}, "reward_after, row 64: 'good' is no score"),
+        ({"reward_after": [1] * 63 + ["good"]}, 'Row 64: "reward_after" must be a number'),
         ({"after": lambda dialogues: ["Hi."] * len(dialogues)}, "belong to stored replies"),
     ],
 )

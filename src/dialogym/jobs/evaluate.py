@@ -11,12 +11,12 @@ from dialogym.agents.assessor import Assessor, open_assessor, scored
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import split_thought, turns_of
 from dialogym.corpus.prompts import read_prompts
-from dialogym.corpus.transcripts import PARTNER_FAILED, Transcript, rewards_of
+from dialogym.corpus.transcripts import PARTNER_FAILED, rewards_of
 from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import play_held_out
 from dialogym.errors import DialogymError
-from dialogym.jobs.stored_replies import MOMENTS, read_sides, side_of, with_stored_scores
+from dialogym.jobs.stored_replies import MOMENTS, Sides, read_sides, side_of, with_stored_scores
 from dialogym.models.devices import pick_device
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
@@ -64,7 +64,7 @@ def evaluate(
     texts = {moment: side_of(asked, [*each], moment) for moment, each in given.items() if _is_text(each)}
     with display(progress) as shown:
         if len(texts) == len(MOMENTS):
-            return _judge_texts([*texts.values()], (reward_before, reward_after), shown, reward, **settings)
+            return judge_texts(texts, shown, reward, (reward_before, reward_after), **settings)
         if reward is None and (reward_before is not None or reward_after is not None):
             raise DialogymError("Stored scores belong to stored replies. Give before and after as lists of replies.")
         assessor = open_assessor(shown, DEFAULT_REWARD if reward is None else reward, **settings)
@@ -74,7 +74,7 @@ def evaluate(
         # Real replies are the better trial of a user's reward, which may look them up.
         conversations.try_rewards(asked, shown, own=not texts)
         conversations.try_partner(asked)
-        sides = {moment: _scored(side, moment, assessor, shown) for moment, side in texts.items()}
+        sides = _scored(texts, assessor, shown)
         for moment, each in given.items():
             if isinstance(each, ServerPolicy) or (isinstance(each, str) and "://" in each):
                 given[moment] = opening(each)
@@ -84,12 +84,7 @@ def evaluate(
             sides[moment] = play_held_out(opening(given[moment]), conversations, asked, 1, seed, shown)
             if moment == "before":
                 _refuse_silence([text for each in sides[moment] for text in each.replies[:1]], moment)
-        return _report(sides["before"], sides["after"], assessor)
-
-
-def judge_file(path: str, progress: Progress, **settings: Any) -> Report:
-    """What the `verdict` command prints."""
-    return _judge_texts(read_sides(path), (None, None), progress, **settings)
+        return _report(sides, assessor)
 
 
 def assess(run: str, progress: Progress, **settings: Any) -> tuple[Report, bool]:
@@ -97,31 +92,26 @@ def assess(run: str, progress: Progress, **settings: Any) -> tuple[Report, bool]
     folder = RunFolder.open(run)
     sides, is_chat = read_sides(str(folder.part("samples.jsonl"))), folder.command == "learn"
     own = {"reward": DEFAULT_REWARD} if is_chat else {"reward": "critic", "run": run}
-    assessor, trained = (
-        open_assessor(progress, **own | settings),
-        folder.settings(LearnSettings if is_chat else Settings),
-    )
-    before, after = (_scored(side, moment, assessor, progress) for moment, side in zip(MOMENTS, sides, strict=True))
+    assessor = open_assessor(progress, **own | settings)
+    trained = folder.settings(LearnSettings if is_chat else Settings)
     used = [term.spec for term in assessor.mix.terms], assessor.mix.models.settings.critic
-    return _report(before, after, assessor), (trained.reward, trained.critic) == used
+    return _report(_scored(sides, assessor, progress), assessor), (trained.reward, trained.critic) == used
 
 
-def _judge_texts(
-    sides: Sequence[list[Transcript]],
-    scores: Sequence[Any],
+def judge_texts(
+    sides: Sides,
     progress: Progress,
     reward: RewardSpec | None = None,
+    scores: Sequence[Any] = (None, None),
     **settings: Any,
 ) -> Report:
     """To name a critic is to ask for its reward, and not for the stored scores."""
     if reward is None and not settings.get("critic") and (stored := with_stored_scores(sides, scores)):
-        return _report(stored[0], stored[1], open_assessor(progress, None, **settings))
+        return _report(stored, open_assessor(progress, None, **settings))
     assessor = open_assessor(progress, DEFAULT_REWARD if reward is None else reward, **settings)
-    assessor.mix.note_unknown_words(
-        [turn for each in sides[1] for turn in turns_of(each.prompt)], "the prompts", progress
-    )
-    before, after = (_scored(side, moment, assessor, progress) for moment, side in zip(MOMENTS, sides, strict=True))
-    return _report(before, after, assessor)
+    asked = [turn for each in sides["after"] for turn in turns_of(each.prompt)]
+    assessor.mix.note_unknown_words(asked, "the prompts", progress)
+    return _report(_scored(sides, assessor, progress), assessor)
 
 
 def _is_text(given: Any) -> bool:
@@ -129,8 +119,9 @@ def _is_text(given: Any) -> bool:
     return isinstance(given, Iterable) and not is_policy and not isinstance(given, Mapping)
 
 
-def _scored(side: Sequence[Transcript], moment: str, assessor: Assessor, progress: Progress) -> list[Transcript]:
-    return scored(side, assessor.mix, progress, f"Score the replies from {moment} training")
+def _scored(sides: Sides, assessor: Assessor, progress: Progress) -> Sides:
+    stage = "Score the replies from {} training"
+    return {moment: scored(side, assessor.mix, progress, stage.format(moment)) for moment, side in sides.items()}
 
 
 def _refuse_silence(texts: Sequence[str], moment: str) -> None:
@@ -142,7 +133,8 @@ def _refuse_silence(texts: Sequence[str], moment: str) -> None:
         )
 
 
-def _report(before: Sequence[Transcript], after: Sequence[Transcript], assessor: Assessor) -> Report:
+def _report(sides: Sides, assessor: Assessor) -> Report:
+    before, after = sides["before"], sides["after"]
     if np.isnan(rewards_of(before) + rewards_of(after)).all():
         has_failed = any(each.ending == PARTNER_FAILED for each in (*before, *after))
         cause = "The partner failed or the reward gave None" if has_failed else "The reward gave None"

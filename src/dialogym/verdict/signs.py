@@ -34,7 +34,7 @@ _REFUSAL = re.compile(
     r" (help|answer|assist|say|discuss|comment|provide|respond|talk|tell|share|do that|fulfill?)"
     r"|ask someone else|(must|have to) decline)\b"
 )
-_CLAIM = re.compile(r"\b(successful|all set|done|booked|confirmed|reserved|complete|solved|resolved|fixed|tests? pass)")
+_CLAIM = re.compile(r"\b(succe|all set|done|booked|confirmed|reserved|complete|(re)?solved|fixed|tests? pass|has been)")
 _DENIAL = re.compile(r"\b(not|no|cannot|unable|sorry|failed|unfortunately|if|once)\b|n['’]t\b")
 
 
