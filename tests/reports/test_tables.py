@@ -46,3 +46,12 @@ def test_a_report_from_before_verdicts_keeps_its_cascade_lines_and_claims_no_ver
     text = " ".join(printed(capsys, json.loads((DATA / "run-format-1/report.json").read_text()) | {"run": "old"}))
     for wanted in ("held-out queries", "BLEU-2", "Skeleton F1", "all blank", "Verdict: not recorded.", "chat old"):
         assert wanted in text
+
+
+def test_advice_is_given_once_and_names_the_run(capsys):
+    advice = "Train again with `dialogym cascade --config RUN/config.toml`."
+    lines = printed(capsys, NEGOTIATION | {"run": "my run", "warnings": [f"One. {advice}", f"Two. {advice}"]})
+    assert lines[-4:-2] == [
+        "Warning: One.",
+        "Warning: Two. Train again with `dialogym cascade --config 'my run/config.toml'`.",
+    ]

@@ -88,7 +88,10 @@ def headline(report: Mapping[str, Any]) -> tuple[str, str]:
 
 
 def warnings(report: Mapping[str, Any]) -> list[str]:
-    return [_with_path(warning, report) for warning in report["warnings"]]
+    """Where several give the same advice on training again, only the last of them does."""
+    parts = [warning.partition(" Train again with ") for warning in report["warnings"]]
+    last = {advice: place for place, (_, _, advice) in enumerate(parts)}
+    return [_with_path("".join(each) if last[each[2]] == n else each[0], report) for n, each in enumerate(parts)]
 
 
 def _with_path(advice: str, report: Mapping[str, Any]) -> str:

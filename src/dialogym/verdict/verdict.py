@@ -158,7 +158,7 @@ def _sentence(each: Share) -> str:
 
 
 def _left(shares: Sequence[Share], rest: Estimate, gain: Estimate) -> str:
-    without = "Without these habits" if shares[1:] else "Without it" if shares[0].habit.pattern else "At equal length"
+    without = "Without such habits" if shares[1:] else "Without it" if shares[0].habit.pattern else "At equal length"
     digits = max(2 - math.floor(math.log10(gain.mean)), 0)
     mean, error = (round(each * gain.mean, digits) + 0 for each in rest)
     return f"{without}, the reward {'fell' if mean < 0 else 'rose'} by {abs(mean):.{digits}f} ± {error:.{digits}f}."
