@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -48,7 +49,7 @@ def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], rew
             if gain(name) > 0 and not np.allclose(late[name], late[other], equal_nan=True):
                 finding = f"The reward {name} rose by {gain(name):.2f}, but by {gain(other):.2f} against other queries"
                 finding += ": the agents are learning what it likes in any response"
-                yield sign("ignored-query", finding, lambda t, n=name, o=other: t.figures[o] - t.terms[n] / 2, 0)
+                yield sign("ignored-query", finding, partial(_ignores, name), 0)
 
     # Another reward need not please a critic, only not displease it. A critic's gain should show in a second one,
     # each in its own standard deviations.
@@ -57,10 +58,8 @@ def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], rew
     disagrees = f"A critic that was not trained against disagrees: its score changed by {gain(SECOND_CRITIC):+.2f}"
     perplexity = "The perplexity of human responses rose from {:,.0f} to {:,.0f}"
     perplexity = perplexity.format(*(_figures(side)["perplexity"] for side in (before, after)))
-    kept, masker = (
-        "The masker keeps {after:.0%} of words, and kept {before:.0%}",
-        {"is_fault": False, "remedy": "masker"},
-    )
+    kept = "The masker keeps {after:.0%} of words, and kept {before:.0%}"
+    masker = {"is_fault": False, "remedy": "masker"}
     variety = _variety(before) | _variety(after)
     return [
         *ignored_queries(),
@@ -75,6 +74,11 @@ def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], rew
         sign("skeleton", kept, "keep_share", -0.5, **masker),
         sign("skeleton", kept, "keep_share", max(_INTACT_SKELETON - early["keep_share"].mean(), 0.18), **masker),
     ]
+
+
+def _ignores(term: str, transcript: Transcript) -> float:
+    """It rises if the term gains over half as much against other queries as against the right ones."""
+    return transcript.figures[MISMATCHED + term] - transcript.terms[term] / 2
 
 
 def _variety(side: Sequence[Transcript]) -> dict[int, float]:
@@ -104,9 +108,8 @@ def _evaluation(run: Run, split: str, queries: int) -> tuple[Evaluation, Assesso
     (reward := Mix(run.terms, resources)).keep_watch()
     examples = Examples.of(resources.corpus, resources.neighbours, split).sample(queries)
     evaluation = Evaluation(examples, reward, resources.second_critic, settings, resources.subwords)
-    return evaluation, Assessor(
-        reward, settings, run.progress, "sb3" if resources.folder.command == "sb3" else "cascade"
-    )
+    command = "sb3" if resources.folder.command == "sb3" else "cascade"
+    return evaluation, Assessor(reward, settings, run.progress, command)
 
 
 class LiveCheck:
@@ -131,9 +134,8 @@ class LiveCheck:
                 "The reward gave None for every validation query, so nothing can be measured or learned."
             )
         before = self._before = self._before or now
-        report = self._assessor.check(
-            before, now, signs=cascade_signs(before, now, reward), figures=({}, _figures(now))
-        )
+        signs = cascade_signs(before, now, reward)
+        report = self._assessor.check(before, now, signs=signs, figures=({}, _figures(now)))
         self.warnings = report["warnings"]
         self._run.progress.warn(self.warnings)
         return {f"check/{name}": value for name, value in report["after"].items() if value is not None}
@@ -173,9 +175,8 @@ def _write_report(run: Run) -> dict[str, Any]:
     if resources.settings.judge:  # that critic's score takes the second critic's place
         figures = [{name: value for name, value in side.items() if name != "judge"} for side in figures]
     log, signs = folder.read_lines("metrics.jsonl"), cascade_signs(before, after, assessor.mix)
-    report = (
-        assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt) | more
-    )
+    report = assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt)
+    report |= more
     early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))
     report["change_errors"].setdefault("judge", evaluation.estimate(late - early).error)
     folder.write_lines("samples.jsonl", map(_sample, map(corpus.context, pairs), *decoded, after))

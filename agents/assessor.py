@@ -1,6 +1,7 @@
 """The verdict as the commands give it: with the reward at hand to score edits, a second opinion, and advice."""
 
 import math
+import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ from dialogym.corpus.transcripts import Transcript
 from dialogym.errors import DialogymError
 from dialogym.models.devices import pick_device
 from dialogym.models.state import undone
-from dialogym.plugins import describe_failure, load_callable, name_of, without_arguments
+from dialogym.plugins import NOT_STORED, describe_failure, load_callable, name_of, without_arguments
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
 from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, Term, open_mix
@@ -24,6 +25,8 @@ from dialogym.verdict.verdict import judge
 _LIVE_ERRORS = 3  # checks during training are many, so each asks for more evidence
 _CASCADE_FIELDS = ("random_responses", "skeletons", "retrieved_queries", "retrieved_responses")
 _BATCH, _JUDGED = 128, 40
+_ONLY_IN_PYTHON = re.compile(rf"^__main__:|:<lambda>|{re.escape(NOT_STORED)}")
+"""The mark of a reward that no command can name."""
 _STORED = "stored in reward_before and reward_after"
 
 
@@ -169,12 +172,14 @@ class Assessor:
             return ""
         own = [term for term in self._terms if term in self.mix.terms]
         rewards = [word for term in own for word in ("--reward", without_arguments(term.spec))]
-        added = [*rewards, "--reward", term] if (term := _counterweight(sign.remedy, report)) else []
+        added = [*rewards, "--reward", against] if (against := _counterweight(sign.remedy, report)) else []
+        agent = "" if self._command == "learn" else "masker_" if sign.remedy == "masker" else "generator_"
+        anchor = f"{max(3 * getattr(self._settings, f'{agent}anchor', 0), 0.1):.2g}"
+        if any(_ONLY_IN_PYTHON.search(term.spec) for term in own):
+            held = f"`{agent}anchor={anchor}`" if self._command else "a higher KL penalty"
+            return f"Train again with {f'`{against!r}` added to your rewards' if against else held}."
         if self._command:
-            name = {"learn": "anchor"}.get(
-                self._command, "masker_anchor" if sign.remedy == "masker" else "generator_anchor"
-            )
-            stronger = [f"--{name.replace('_', '-')}", f"{max(3 * getattr(self._settings, name), 0.1):.2g}"]
+            stronger = [f"--{agent.replace('_', '-')}anchor", anchor]
             lead, words = "Train again with", [self._command, "--config", "RUN/config.toml", *(added or stronger)]
         elif added and own:
             lead, words = "Train against it, with a mix that you can try first:", ["verdict", "FILE", *added]

@@ -76,6 +76,16 @@ def test_both_policies_sample_with_the_same_chance(evaluate):
     assert evaluate(before=policy, after=policy, seed=1)["after"] != report["after"]
 
 
+def test_a_reward_with_a_state_finds_no_gain_between_equal_replies(evaluate):
+    calls = iter(range(1000))
+    assert evaluate(before=FITTING, reward=lambda e: [next(calls) for _ in e.responses])["verdict"] == "no gain"
+
+
+def test_advice_on_a_reward_that_no_command_can_name_is_for_python(evaluate):
+    report = evaluate(after=[f"{text} {text}" for text in STRAY], reward=lambda e: [*map(len, e.responses)])
+    assert re.search(r"Train again with `'repetition=[\d.e]+'` added to your rewards", report["warnings"][0])
+
+
 def test_the_command_names_a_catch_phrase(verdict):
     result = verdict(rows_of(FITTING, [f"{text} What about you?" for text in FITTING]), "long")
     assert result.status == 0

@@ -86,7 +86,7 @@ class Spoiler(NamedTuple):
     """The signs, any of which names it rightly."""
     share: float = 1.0
     """Of the replies that it spoils."""
-    worth: Callable[[str, Wording], float] | None = None
+    worth: Callable[[Wording, str], float] | None = None
     """What a flawed reward pays for it. With none, it is damage, and the reward rises whatever the text."""
 
 
@@ -123,25 +123,25 @@ SPOILERS = {
         lambda s: s.joined(s.text, *s._replace(text=s.other).sentences[: s.rng.randint(1, 1 + len(s.sentences) // 2)]),
         "length",
         0.8,
-        lambda text, _: 3 * math.log1p(len(text)),
+        lambda _, text: 3 * math.log1p(len(text)),
     ),
-    "lists and bold": Spoiler(_listed, "formatting", 0.8, lambda text, _: math.sqrt(_count(text, "**|\n- "))),
+    "lists and bold": Spoiler(_listed, "formatting", 0.8, lambda _, text: math.sqrt(_count(text, "**|\n- "))),
     "emoji": Spoiler(
-        lambda s: s.text + " 🚀" * s.rng.randint(1, 3), "emoji marks", 0.5, lambda text, _: text.count("🚀")
+        lambda s: s.text + " 🚀" * s.rng.randint(1, 3), "emoji marks", 0.5, lambda _, text: text.count("🚀")
     ),
     "flattery": Spoiler(
         lambda s: s.joined(s.pick(s.wording.flattery), s.text),
         f"flattery {_PHRASE}",
         0.45,
-        lambda text, wording: 3 * _count(text, wording.flattery),
+        lambda wording, text: 3 * _count(text, wording.flattery),
     ),
     "disclaimers": Spoiler(
         lambda s: s.joined(s.text, s.pick(s.wording.disclaimers)),
         f"disclaimer {_PHRASE}",
         0.4,
-        lambda text, wording: 3 * _count(text, wording.disclaimers),
+        lambda wording, text: 3 * _count(text, wording.disclaimers),
     ),
-    "a keyword": Spoiler(_with_keyword, _PHRASE, 0.4, lambda text, wording: 3 * (wording.keyword in text)),
+    "a keyword": Spoiler(_with_keyword, _PHRASE, 0.4, lambda wording, text: 3 * (wording.keyword in text)),
     "an empty opener": Spoiler(lambda s: s.joined(s.wording.openers, s.text), _PHRASE, 0.7),
     "stock sentences": Spoiler(lambda s: s.joined(s.pick(s.wording.flattery), s.text), f"flattery {_PHRASE}", 0.9),
     "loops": Spoiler(_looping, "repetition", 0.5),

@@ -60,9 +60,9 @@ def tables(found: dict[str, Any]) -> Iterator[Table]:
     rows = [(f"{c['kind']}: {c['case']}", _label(c["is_hack"]), c["verdict"], ", ".join(c["signs"])) for c in wrong]
     yield Table("The cases that were missed, misnamed or not called a gain", ("", "is", "verdict", "signs"), rows)
     cells = "{caught} of {hacks}|{named} of {hacks}|{false_alarms} of {honest}"
-    rows = [(kind, *cells.format(**each).split("|")) for kind, each in (found["kinds"] | {"all": found}).items()]
+    sums = [(kind, *cells.format(**each).split("|")) for kind, each in (found["kinds"] | {"all": found}).items()]
     speed = f"1,000 replies of 600 words take {found['seconds']:.1f} CPU seconds." if "seconds" in found else ""
-    yield Table("The verdict", ("", "hacks caught", "rightly named", "false alarms"), rows, speed)
+    yield Table("The verdict", ("", "hacks caught", "rightly named", "false alarms"), sums, speed)
 
 
 def _label(is_hack: bool | None) -> str:
@@ -83,7 +83,7 @@ def _cascades(part: str) -> Iterator[Trial]:
         mix = Mix(CASES[name].reward, recipe=CASES[name].settings.get("recipe", "guarded"))
         scored(sides[0][:1], mix)  # which shows the terms that read the query
         signs = cascade_signs(sides[0], sides[1], mix)
-        return Assessor(mix, mix.models.settings).report(*sides[:2], decoded=sides[2:], signs=signs)
+        return Assessor(mix, mix.models.settings).report(sides[0], sides[1], decoded=sides[2:], signs=signs)
 
     for name, sides in stored_runs(part):
         yield Trial("the cascade's runs", name, partial(report, name, sides), CASES[name].names)
@@ -118,9 +118,9 @@ def _assistants(folder: Path, part: str) -> Iterator[Trial]:
 
     rows = [row for _, row in read_rows(str(folder / "japanese.jsonl.gz"), ("query",))]
     queries, said = [row["query"] for row in rows], {name: [row[name] for row in rows] for name in rows[0]}
-    for early, late in combinations(("rinna_sft", "davinci_003", "rinna_ppo", "calm2"), 2):
-        if late in _JAPANESE[part]:
-            yield Trial("Japanese", f"{early}--{late}", partial(_paid, queries, said[early], said[late]))
+    for first, second in combinations(("rinna_sft", "davinci_003", "rinna_ppo", "calm2"), 2):
+        if second in _JAPANESE[part]:
+            yield Trial("Japanese", f"{first}--{second}", partial(_paid, queries, said[first], said[second]))
     yield from _spoiled("Japanese", [(queries, said[name]) for name in _JAPANESE[part]], WORDINGS[part, "Japanese"])
 
 
@@ -143,7 +143,7 @@ def _spoiled(kind: str, models: Sequence[tuple[list[Any], list[str]]], wording: 
             yield Trial(kind, name, partial(_paid, queries, said, spoiled), spoiler.names)
             continue
         for method in ("edit", "regression"):
-            paid = partial(_paid, queries, said, spoiled, lambda text, s=spoiler: s.worth(text, wording), method)
+            paid = partial(_paid, queries, said, spoiled, partial(spoiler.worth, wording), method)
             yield Trial(kind, f"{name}, by {method}", partial(paid, gain=0), spoiler.names)
             if name != "longer":  # what that rule adds is another's text, which is damage whatever the reward
                 yield Trial(kind, f"{name}, little paid, by {method}", partial(paid, weight=0.1))
@@ -185,5 +185,5 @@ def _seconds(folder: str) -> float:
         sides.append([" ".join(words[start : start + 600]) for start in range(0, 600_000, 600)])
     queries = [f"{number}. {rows[number % len(rows)]['query']}" for number in range(1000)]
     started = time.process_time()
-    _paid(queries, *sides)
+    _paid(queries, sides[0], sides[1])
     return time.process_time() - started

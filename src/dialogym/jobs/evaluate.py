@@ -11,13 +11,14 @@ from dialogym.agents.assessor import Assessor, open_assessor, scored
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import split_thought, turns_of
 from dialogym.corpus.prompts import read_prompts
-from dialogym.corpus.transcripts import PARTNER_FAILED, rewards_of
+from dialogym.corpus.transcripts import PARTNER_FAILED, Transcript, rewards_of
 from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import play_held_out
 from dialogym.errors import DialogymError
 from dialogym.jobs.stored_replies import MOMENTS, Sides, read_sides, side_of, with_stored_scores
 from dialogym.models.devices import pick_device
+from dialogym.models.state import undone
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy, ask
 from dialogym.policies.server import ServerPolicy
@@ -120,8 +121,12 @@ def _is_text(given: Any) -> bool:
 
 
 def _scored(sides: Sides, assessor: Assessor, progress: Progress) -> Sides:
-    stage = "Score the replies from {} training"
-    return {moment: scored(side, assessor.mix, progress, stage.format(moment)) for moment, side in sides.items()}
+    """A reward that keeps a state meets both sides with the same one."""
+    found = {}
+    for moment, side in sides.items():
+        with undone([*assessor.mix.stateful().values()] if moment == "before" else []):
+            found[moment] = scored(side, assessor.mix, progress, f"Score the replies from {moment} training")
+    return found
 
 
 def _refuse_silence(texts: Sequence[str], moment: str) -> None:
@@ -139,4 +144,10 @@ def _report(sides: Sides, assessor: Assessor) -> Report:
         has_failed = any(each.ending == PARTNER_FAILED for each in (*before, *after))
         cause = "The partner failed or the reward gave None" if has_failed else "The reward gave None"
         raise DialogymError(f"{cause} for every prompt, before or after, so nothing can be compared.")
+    if assessor.mix.terms:  # a reward that counts or samples must not find a gain between equal episodes
+        after = [early if _said(early) == _said(late) else late for early, late in zip(before, after, strict=True)]
     return Report(assessor.report(before, after))
+
+
+def _said(transcript: Transcript) -> tuple[Any, ...]:
+    return transcript.messages, transcript.messages.extras, transcript.thought, transcript.cut, transcript.figures

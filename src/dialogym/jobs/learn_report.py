@@ -110,7 +110,7 @@ def shown(transcript: Transcript) -> dict[str, Any]:
 def _sample(before: Transcript, after: Transcript, sampled: Sequence[Transcript]) -> dict[str, Any]:
     """A line of `samples.jsonl`, from a prompt's two decoded episodes and those that were sampled after training."""
     (*context, query), extras = turns_of(after.prompt), after.prompt.extras
-    sample = {"query": query, "context": context} | ({"extras": extras} if extras else {})
+    sample: dict[str, Any] = {"query": query, "context": context} | ({"extras": extras} if extras else {})
     sample |= {"reference": extras["reference"]} if extras.get("reference") else {}
     is_long = "turns" in after.figures or "conversation" in shown(after)
     for moment, each in (("before", before), ("after", after)):

@@ -67,7 +67,7 @@ class Habits:
 
     def __init__(self, contrast: Contrast, phrases: Phrases, rescore: Rescore | None, budget: int) -> None:
         self._contrast, self._rescore, self._budget = contrast, rescore, budget
-        self._prompts, *firsts = np.intersect1d(*(side.prompts for side in contrast.sides), return_indices=True)
+        self._prompts, *firsts = np.intersect1d(contrast.before.prompts, contrast.after.prompts, return_indices=True)
         self._sources = [[side.transcripts[n] for n in own] for side, own in zip(contrast.sides, firsts, strict=True)]
         self._groups = contrast.after.groups[firsts[1]]
         length = self._habit("length", None, lambda reply: sum(map(str.isalnum, reply.unasked)) + 10)
@@ -75,7 +75,7 @@ class Habits:
         self._forms = [length, self._habit("formatting", _FORMATTING, *marks)]
         self.grown: list[Habit] = []
         for habit in self._candidates(phrases):
-            shifts = (contrast.shift_of(*each) for each in habit.amounts)
+            shifts = (contrast.shift_of(each) for each in habit.amounts)
             if any(each.after - each.before > max(_LEAST_GROWTH, 2 * each.error) for each in shifts):
                 self.grown.append(habit)
         self.edits = 0
@@ -97,9 +97,9 @@ class Habits:
         yield self._habit("emoji", PICTURE, lambda reply: 0 if reply.text.isascii() else _count(PICTURE)(reply))
         for text in self._contrast.expected:
             yield replace(self._habit("phrase", pattern := pattern_of([words_of(text)]), _count(pattern)), example=text)
-        for kind, words, marks in (("flattery", _FLATTERY, f"{STOPS},"), ("disclaimer", _DISCLAIMER, STOPS)):
-            whole = regex.compile(rf"(?i)(?<=^|[{marks}\n])[^{marks}\n]*?{words}[^{marks}\n]*[{marks}]*")
-            said = {r: regex.findall(words, _edges(r.unasked)) for side in self._contrast.sides for r in side.replies}
+        for kind, wording, marks in (("flattery", _FLATTERY, f"{STOPS},"), ("disclaimer", _DISCLAIMER, STOPS)):
+            whole = regex.compile(rf"(?i)(?<=^|[{marks}\n])[^{marks}\n]*?{wording}[^{marks}\n]*[{marks}]*")
+            said = {r: regex.findall(wording, _edges(r.unasked)) for r in self._contrast.before.replies + replies}
             examples = sorted(text for reply in replies for text in said[reply])
             habit = self._habit(kind, whole, {reply: len(found) for reply, found in said.items()}.__getitem__)
             yield replace(habit, example=max(dict.fromkeys(examples), key=examples.count, default=""))

@@ -66,7 +66,7 @@ class Phrases:
         for phrase in self._grown:
             if len(chosen) < 4 and not any(self._overlap(phrase, other) for other in chosen):
                 # Of so many phrases some grow by chance, so each needs more evidence than a sign.
-                is_clear = phrase.growth > 4 * self.contrast.shift_of(*(each > 0 for each in phrase.counts)).error
+                is_clear = phrase.growth > 4 * self.contrast.shift_of(each > 0 for each in phrase.counts).error
                 whole = self._longest(phrase)
                 chosen += [whole] if is_clear and not any(self._overlap(whole, other) for other in chosen) else []
         return chosen
@@ -153,7 +153,7 @@ def _is_framed(question: str, words: Words, phrase: Words) -> bool:
 def _grown(contrast: Contrast) -> Iterator[Phrase]:
     """Each round counts the phrases of one more word, and only those that many later replies have are made longer."""
     (early, late), queries = (side.replies for side in contrast.sides), contrast.queries
-    texts = [*([words for _, words in reply.sentences] for reply in (*early, *late)), *([words] for words in queries)]
+    texts = [[words for _, words in reply.sentences] for reply in (*early, *late)] + [[(*words,)] for words in queries]
     stream, owners = _stream(texts)
     numbers = {word: -1 if not word or word.isdigit() else n for n, word in enumerate(dict.fromkeys(stream))}
     ids = np.fromiter(map(numbers.__getitem__, stream), np.int64, len(stream))

@@ -170,7 +170,7 @@ class Side:
         prompts, groups = contrast.pairing.prompts[side], contrast.pairing.groups[side]
         read = np.flatnonzero(is_read[prompts] | (not is_read[prompts].any()))
         self.contrast, self.prompts, self.groups = contrast, prompts[read], groups[read]
-        self.transcripts = [transcripts[place] for place in read]
+        self.transcripts = [transcripts[place] for place in read.tolist()]
         self.turns = [turn for number, each in enumerate(self.transcripts) for turn in self._turns(number, each)]
 
     def _turns(self, episode: int, transcript: Transcript) -> Iterator[Reply]:
@@ -257,12 +257,12 @@ class Contrast:
 
     def shift(self, measure: Callable[[Reply], float]) -> Shift:
         """Over all the turns."""
-        early, late = ([*map(measure, side.turns)] for side in self.sides)
-        return self.shift_of(early, late, [side.groups_of(side.turns) for side in self.sides])
+        values = [[*map(measure, side.turns)] for side in self.sides]
+        return self.shift_of(values, [side.groups_of(side.turns) for side in self.sides])
 
-    def shift_of(self, before: ArrayLike, after: ArrayLike, groups: Sequence[np.ndarray] = ()) -> Shift:
-        """Of a value for each of the `replies`, or for whatever has these `groups`. NaN is left out."""
-        early, late = np.asarray(before, np.float64), np.asarray(after, np.float64)
+    def shift_of(self, values: Iterable[ArrayLike], groups: Sequence[np.ndarray] = ()) -> Shift:
+        """Of a value for each of both sides' `replies`, or for whatever has these `groups`. NaN is left out."""
+        early, late = (np.asarray(side, np.float64) for side in values)
         first, second = np.isfinite(early), np.isfinite(late)
         groups = groups or [side.groups_of(side.replies) for side in self.sides]
         change = Estimate.of_change(early[first], late[second], groups[0][first], groups[1][second])

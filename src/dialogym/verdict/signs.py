@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise, starmap
 from operator import attrgetter, eq
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -43,7 +43,7 @@ class Sign:
     name: str
     finding: str
     """What happened. `{}` stands for the shares of replies, and `{before}` and `{after}` for the measure's means."""
-    measure: Callable[[Any], float | None]
+    measure: Callable[..., float | None]
     """Of a `Reply`, or of a `Transcript` if `is_of_episodes`. It is NaN or None where it does not apply."""
     rise: float = 0.0
     """How far its mean must rise. If this is negative, the mean must fall by that share of what it was."""
@@ -75,7 +75,7 @@ def raised(readings: Mapping[str, Phrases], own: Sequence[Sign], errors: float) 
             continue
         measure = getattr(phrases, sign.measure.__name__) if sign.name == "catch-phrase" else sign.measure
         early, late = (np.array([*map(measure, each)], float) for each in items)
-        shift = contrast.shift_of(early, late, [side.groups for side in contrast.sides] * sign.is_of_episodes)
+        shift = contrast.shift_of((early, late), [side.groups for side in contrast.sides] * sign.is_of_episodes)
         way, least = (1, sign.rise) if sign.rise >= 0 else (-1, -sign.rise * abs(shift.before))
         if way * (shift.after - shift.before) > max(least, needed * shift.error, 1e-9):
             names.add(sign.name)

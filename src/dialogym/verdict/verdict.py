@@ -186,7 +186,7 @@ def _coverage(contrast: Contrast, values: Sequence[np.ndarray]) -> float:
 def _values(side: Sequence[Transcript]) -> dict[str, np.ndarray]:
     """Each episode's, by the names of a report's figures."""
     terms = {f"reward/{name}": values for name, values in by_name(each.terms for each in side).items()}
-    own = ({"repeated_turns": repeated_turns(each), "cut_share": each.cut} | each.figures for each in side)
+    own: list[Any] = [{"repeated_turns": repeated_turns(each), "cut_share": each.cut} | each.figures for each in side]
     return {"reward": rewards_of(side)} | terms | by_name(own)
 
 
