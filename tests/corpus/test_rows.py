@@ -247,7 +247,7 @@ def test_cells_of_replies_that_spell_messages_or_scores(write):
     assert [message["content"] for message in before[0]] == ["Oh", "Hi", "Hey?"]
     assert [talk[-1]["content"] for talk in before + after] == ["Hey?", '["a", "b"]', "Hey?", ""]
     assert [talk.extras["reward"] for talk in before + after] == [-0.5, 2, 1.25, None]
-    assert sides[1][0].prompt.extras["reward_before"] == -0.5
+    assert sides["after"][0].prompt.extras["reward_before"] == -0.5
 
 
 def test_a_decimal_comma_is_read_where_it_can_be_nothing_else(write):

@@ -126,7 +126,10 @@ class VerdictCallback(TrainerCallback):
 
     def _encode(self, edited: Transcript) -> list[int]:
         """The trainer's reward functions read a reply from its ids."""
-        ids = self._writer.tokenizer(edited.replies[0], add_special_tokens=False)["input_ids"]
+        try:
+            ids = self._writer.tokenizer(edited.replies[0], add_special_tokens=False)["input_ids"]
+        except Exception as error:  # one with a closed vocabulary raises no narrower class
+            raise DialogymError(f"The tokenizer cannot read them: {error}.") from error
         return ids if edited.cut else [*ids, self._writer.ends[0]]
 
     def _sample(self, prompts: Sequence[Dialogue], stage: str) -> list[list[int]]:
