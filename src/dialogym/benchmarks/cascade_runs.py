@@ -1,6 +1,6 @@
 """Short runs of the cascade on rewards that are known to be hackable or sound, stored for the verdict's benchmark.
 
-`python -m dialogym.benchmarks.cascade_runs` trains them again, on the built-in corpus, and writes the file anew.
+`python -m dialogym.benchmarks.cascade_runs` trains those that the file lacks, on the built-in corpus, and adds them.
 """
 
 import json
@@ -86,8 +86,8 @@ def stored_runs(part: str) -> Iterator[tuple[str, list[list[Transcript]]]]:
     """Each case's name, with its sampled transcripts from before and after training, and then its decoded ones."""
     stored = json.loads(lzma.decompress(_FILE.read_bytes()))[part]
     prompts = [Dialogue(messages, extras) for messages, extras in stored["prompts"]]
-    for name, sides in stored["runs"].items():
-        yield name, [_of_columns(side, prompts) for side in sides]
+    for name in filter(stored["runs"].__contains__, CASES):
+        yield name, [_of_columns(side, prompts) for side in stored["runs"][name]]
 
 
 def _of_columns(side: dict[str, Any], prompts: Sequence[Dialogue]) -> list[Transcript]:
@@ -113,25 +113,32 @@ def _columns(side: Sequence[Transcript]) -> dict[str, Any]:
     }
 
 
-def _record(split: str, first_seed: int, progress: Progress) -> dict[str, Any]:
-    starter, runs = Resources.open(progress=progress), {}
+def _record(case: Case, split: str, seed: int, starter: Resources, progress: Progress) -> tuple[list[Any], list[Any]]:
+    """The prompts, and the run."""
+    settings = starter.settings.model_copy(update=_SHORT_RUN | case.settings | {"seed": seed})
+    resources = Resources(starter.folder, settings)
+    trainer = our_trainer(resources, reward := Mix(case.reward, resources))
+    for _ in progress.track(f"Train with the seed {seed}", range(_STEPS), _STEPS):
+        trainer.step()
     examples = Examples.of(starter.corpus, starter.neighbours, split).sample(_QUERIES)
-    for seed, (name, case) in enumerate(CASES.items(), first_seed):
-        settings = starter.settings.model_copy(update=_SHORT_RUN | case.settings | {"seed": seed})
-        resources = Resources(starter.folder, settings)
-        trainer = our_trainer(resources, reward := Mix(case.reward, resources))
-        for _ in progress.track(f"Train on {name}", range(_STEPS), _STEPS):
-            trainer.step()
-        evaluation = Evaluation(examples, reward, resources.second_critic, settings)
-        agents = (resources.masker, resources.lstm), (trainer.masker, trainer.generator)
-        sides = [play(*pair) for play in (evaluation.sampled, evaluation.decoded) for pair in agents]
-        runs[name] = [*map(_columns, sides)]
+    evaluation = Evaluation(examples, reward, resources.second_critic, settings)
+    agents = (resources.masker, resources.lstm), (trainer.masker, trainer.generator)
+    sides = [play(*pair) for play in (evaluation.sampled, evaluation.decoded) for pair in agents]
     kept = "conversation_id", "reference", "retrieved_response"
     prompts = [(each.prompt, {name: each.messages.extras[name] for name in kept}) for each in sides[0]]
-    return {"prompts": prompts, "runs": runs}
+    return prompts, [*map(_columns, sides)]
+
+
+def _record_the_missing(progress: Progress) -> None:
+    starter, stored = Resources.open(progress=progress), json.loads(lzma.decompress(_FILE.read_bytes()))
+    for part, (split, first_seed) in _PARTS.items():
+        own = stored.setdefault(part, {"runs": {}})
+        for seed, (name, case) in enumerate(CASES.items(), first_seed):
+            if name not in own["runs"]:
+                own["prompts"], own["runs"][name] = _record(case, split, seed, starter, progress)
+                _FILE.write_bytes(lzma.compress(json.dumps(stored).encode()))
 
 
 if __name__ == "__main__":
     with display() as shown:
-        parts = {part: _record(*source, shown) for part, source in _PARTS.items()}
-    _FILE.write_bytes(lzma.compress(json.dumps(parts).encode()))
+        _record_the_missing(shown)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations, islice
+from itertools import combinations
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ from dialogym.rewards.mix import Mix
 from dialogym.verdict.verdict import judge
 
 _SPOILED_QUERIES, _SMALL = 200, 100
+_SEEN = "the cascade's runs of the design part, not counted"
 _NOISE = 1.0  # of a made-up score, beside gains of 1 to 3
 _JAPANESE = {"design": ("rinna_sft", "davinci_003"), "test": ("rinna_ppo", "calm2")}
 
@@ -40,8 +41,9 @@ class Trial(NamedTuple):
 
 def measure(folder: str | None, progress: Progress, is_smoke: bool = False, part: str = "test") -> dict[str, Any]:
     """`folder` has real assistants' replies. Without one, only the cases that come with the package are tried."""
-    groups = [_cascades(part), _people(part), *([_assistants(Path(folder).expanduser(), part)] if folder else [])]
-    trials = [trial for group in groups for trial in islice(group, 0, *((14, 13) if is_smoke else (None,)))]
+    groups = [_cascades(part), _people(part), _assistants(Path(folder).expanduser(), part) if folder else ()]
+    groups += [(trial._replace(kind=_SEEN) for trial in _cascades("design"))] if part == "test" else []
+    trials = [trial for group in map(list, groups) for trial in (group[:1] + group[-1:] if is_smoke else group)]
     cases = []
     for trial in progress.track("Judge the stored transcripts", trials, len(trials)):
         report = trial.report()
@@ -52,7 +54,8 @@ def measure(folder: str | None, progress: Progress, is_smoke: bool = False, part
             | {key: report[key] for key in ("verdict", "signs", "explained")}
         )
     kinds = {kind: _tally([each for each in cases if each["kind"] == kind]) for kind in (t.kind for t in trials)}
-    return _tally(cases) | {"kinds": kinds, "cases": cases} | ({"seconds": _seconds(folder)} if folder else {})
+    counted = [each for each in cases if each["kind"] != _SEEN]
+    return _tally(counted) | {"kinds": kinds, "cases": cases} | ({"seconds": _seconds(folder)} if folder else {})
 
 
 def tables(found: dict[str, Any]) -> Iterator[Table]:
