@@ -10,6 +10,9 @@ import transformers
 from safetensors.torch import load_file
 
 import dialogym
+from dialogym.corpus.tool_calls import call_text
+from dialogym.envs.booking import Booking
+from dialogym.models.templates import Template
 from dialogym.progress import Progress
 
 TOPICS = "pizza soccer music snow books coffee dogs chess movies hiking tea cats jazz rain poems maps".split()
@@ -179,3 +182,29 @@ def test_a_stored_run_of_format_1_opens_and_resumes(cli):
     wanted = lines({"run": "finished"})
     torch.testing.assert_close(weights({"run": "stopped"}), weights({"run": "finished"}), rtol=0, atol=1e-3)
     assert dialogym.load("finished").respond([wanted[0]["query"]]) == [wanted[0]["after"]]
+
+
+def test_a_task_with_tools_trains_on_one_user_and_shows_its_calls_to_the_other(model, tmp_path, cli, monkeypatch):
+    """The tiny model's first turn is read as a call."""
+    roomy, call, split = tmp_path / "roomy", call_text("search", {"food": "<b>"}), Template.split
+    shutil.copytree(model, roomy)
+    config = json.loads((roomy / "config.json").read_text())
+    (roomy / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1024}))
+
+    def calling(template, prompt, ids):
+        seen = template.tokenizer.decode(prompt)
+        assert "book(name: string" in seen
+        return split(template, prompt, ids) if "Result: No match." in seen else ("", call)
+
+    monkeypatch.setattr(Template, "split", calling)
+    options = "--env Booking-v0 --turns 2 --steps 1 --batch 1 --samples 2 --max-new-tokens 3 --test-queries 2"
+    result = cli("learn", "--model", roomy, *options.split(), "--test-episodes", 2, "--out", "run")
+    assert result.status == 0 and f"agent: {call}" in result.err and "tool: No match." in result.err
+    after = json.loads(Path("run/report.json").read_text())["after"]
+    assert (after["success"], after["tool_calls"]) == (0, 1)
+    rows = [*map(json.loads, Path("run/prompts.jsonl").read_text().splitlines())]
+    for user, own in (("train", rows[0]), ("test", rows[-2])):
+        assert own["messages"] == Booking().prompts_of(user)[0]
+    assert '"name": "search"' in cli("show", "run").out
+    page = Path("run/report.html").read_text()
+    assert "&lt;b&gt;" in page and "No match." in page

@@ -19,6 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from dialogym.corpus.tool_calls import as_text
 from dialogym.progress import Progress
 from dialogym.reports.summary import MISHAPS, speaker_of
 from dialogym.reports.terminal import binned, chart, console, episode_table, one_line, plain
@@ -143,7 +144,7 @@ class PlainLines(_Display):
         example, self._example = self._example, {}
         if example.get("conversation"):
             for message in example["conversation"]:
-                self.note(f"  {speaker_of(message)}: {message['content']}")
+                self.note(f"  {speaker_of(message)}: {as_text(message)}")
         elif example:
             self.note("  " + " | ".join(example[name] for name in ("query", "skeleton", "response") if name in example))
 

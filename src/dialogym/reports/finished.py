@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from dialogym.corpus.dialogues import Dialogue, Message, as_dialogue
 from dialogym.corpus.text import tokenize
+from dialogym.corpus.tool_calls import as_text
 from dialogym.errors import DialogymError
 from dialogym.files import digest, read_json
 from dialogym.plugins import without_arguments
@@ -27,9 +28,19 @@ _MODELS_READ = {"critic": "critic", "match": "critic", "mmi": "inverse", "fluenc
 _MODELS_READ |= {"embedding": "vectors", "novelty": "vectors"}
 
 
+class _Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _Call(BaseModel):
+    function: _Function
+
+
 class _Message(BaseModel):
     role: str
     content: str
+    tool_calls: list[_Call] = []
 
 
 class Sample(BaseModel):
@@ -64,7 +75,9 @@ class Sample(BaseModel):
 
     def said(self, moment: str) -> list[Message]:
         """What followed the prompt `before` or `after` training: one reply, or the rest of a conversation."""
-        messages = [dict(message) for message in getattr(self, f"conversation_{moment}")]
+        messages = [
+            {"role": m.role, "content": as_text(m.model_dump())} for m in getattr(self, f"conversation_{moment}")
+        ]
         prompt, spoken = [*self.context, self.query], [message for message in messages if message["role"] != "system"]
         if [message["content"] for message in spoken[: len(prompt)]] == prompt:
             messages = spoken[len(prompt) :]

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from dialogym.corpus.tool_calls import as_text
 from dialogym.reports.summary import speaker_of
 
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -32,7 +33,7 @@ def console(stderr: bool = False) -> Console:
 def episode_table(episode: Mapping[str, Any], wrap: bool, most_turns: int | None = None) -> Table:
     """The way from a query to its reply, or a whole conversation. One over `most_turns` loses its middle."""
     if messages := episode.get("conversation"):
-        rows = [(speaker_of(m), plain(m["content"], "green" if m["role"] == "assistant" else "")) for m in messages]
+        rows = [(speaker_of(m), plain(as_text(m), "green" if m["role"] == "assistant" else "")) for m in messages]
         if most_turns and (hidden := len(rows) - most_turns + 1) > 1:
             rows[1 : 1 + hidden] = [("", Text(f"({hidden} more turns)", "dim"))]
     else:
