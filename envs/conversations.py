@@ -224,8 +224,9 @@ class Conversations:
 
     def _hear_others(self, slots: Sequence[Slot]) -> None:
         """First the speakers that the scenario plays itself, and then the partner, for all its slots at once."""
-        slots = self._for_the_partner(slots)
-        for slot, answer in zip(slots, self._answers(slots) if slots else (), strict=True):
+        if not (slots := self._for_the_partner(slots)):
+            return
+        for slot, answer in zip(slots, self._answers(slots), strict=True):
             if failure := _failure(answer):
                 self._fail(slot, failure)
             else:

@@ -1,8 +1,10 @@
 """What the built-in tasks share: a difficulty, and a user who speaks from a table of wordings."""
 
+import marshal
 import random
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -33,6 +35,14 @@ class RuleBased(Scenario):
         """In place of `rng`, which takes as long to make as a step does."""
         super().begin(prompt, seed, turns)
 
+    def _opening(self, number: int) -> Dialogue:
+        """A start is needed for its prompt, and again in each episode. To draw it takes as long as two steps."""
+        if type(self).__module__.rpartition(".")[0] != __package__:  # someone's subclass may have any other state
+            return super()._opening(number)
+        opening, state = marshal.loads(_start(type(self), self.difficulty, number))
+        vars(self).update(state)
+        return Dialogue(opening)
+
     def say(self, chance: random.Random, thing: str, **values: Any) -> str:
         text = chance.choice(self.wordings[self.which_user][thing]).format_map(values)
         text = _ARTICLE.sub(lambda found: " an " if found[1] else " a ", text)
@@ -40,6 +50,15 @@ class RuleBased(Scenario):
 
     def outcome(self) -> dict[str, Any]:
         return {"success": bool(self.speaker is None and self.turns_taken and self.score())}
+
+
+@cache
+def _start(kind: Any, difficulty: int, number: int) -> bytes:
+    """The opening and the state, in a form that is quick to copy."""
+    episode = kind(difficulty)
+    opening = Scenario._opening(episode, number)
+    del episode.turns  # which the environment may set otherwise
+    return marshal.dumps(([*opening], vars(episode)))
 
 
 def quick(rng: np.random.Generator) -> random.Random:

@@ -240,8 +240,10 @@ class Scenario:
 
     def answer(self) -> None:
         """Take the turns that the scenario plays itself after one of the agent's."""
-        heard, has_called = self._unheard(), self.speaker == AGENT or "tool_calls" in self.messages[-1]
-        if has_called and (self.speaker or not heard):
+        if self.speaker == AGENT:  # it has made a call, and goes again
+            return
+        heard, has_called = self._unheard(), "tool_calls" in self.messages[-1]
+        if has_called and not heard:
             return
         text = self.call("user", heard)
         if not isinstance(text, str) or not (text.strip() or self.speaker is None):
@@ -276,8 +278,13 @@ class Scenario:
 
     def _unheard(self) -> str:
         """The agent's words since the user last spoke."""
-        since = [*takewhile(lambda message: message["role"] != "user", reversed(self.messages))]
-        return "\n".join(each["content"] for each in since[::-1] if each["role"] == "assistant" and each["content"])
+        words = []
+        for message in reversed(self.messages):
+            if message["role"] == "user":
+                break
+            if message["role"] == "assistant" and message["content"]:
+                words.append(message["content"])
+        return "\n".join(reversed(words))
 
     def _drawn(self, system_prompt: str, known: dict[int, Dialogue], place: int) -> Dialogue:
         if place in known:
@@ -289,7 +296,8 @@ class Scenario:
 
     def _opening(self, number: int) -> Dialogue:
         place, self.which_user = f"{type(self).__name__}.start", USERS[number >= _DRAWS]
-        opening = as_dialogue(self.call("start", np.random.default_rng(number)), place)
+        given = self.call("start", np.random.default_rng(number))
+        opening = Dialogue([{"role": "user", "content": given}]) if type(given) is str else as_dialogue(given, place)
         if opening[-1]["role"] != "user":
             raise DialogymError(f"{place} must give messages that end with a turn of the user.")
         return opening
@@ -334,9 +342,9 @@ def open_scenario(name: Any, /, check: bool = True, **options: Any) -> partial[S
 
 def unanswered(messages: Sequence[Message]) -> str:
     """What a player must answer: the other side's last turn, or the results of its own calls, a line for each."""
-    results = [*takewhile(lambda message: message["role"] == "tool", reversed(messages))]
-    if not results and messages[-1]["role"] == "user":
+    if messages[-1]["role"] == "user":
         return messages[-1]["content"]
+    results = [*takewhile(lambda message: message["role"] == "tool", reversed(messages))]
     return "\n".join(message["content"] for message in reversed(results))
 
 

@@ -18,6 +18,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 MALFORMED, RAISED = "malformed_calls", "tool_errors"
 """The two ways in which a call fails, by the names of the figures that count them."""
 _LONGEST_ERROR = 300
+_FIELD = "of_"
 _EXACT = ConfigDict(extra="forbid", strict=True)
 
 
@@ -72,8 +73,9 @@ class Toolbox:
             told = (f"{'.'.join(map(str, each['loc'])) or 'arguments'}: {each['msg']}." for each in faults[:3])
             return _error(" ".join(told)), MALFORMED
         try:
-            arguments = {field.alias: getattr(given, key) for key, field in model.model_fields.items()}
-            result = awaited(self.methods[name](scenario, **arguments))
+            arguments = {key.removeprefix(_FIELD): value for key, value in vars(given).items()}
+            result = self.methods[name](scenario, **arguments)
+            result = result if isinstance(result, str) else awaited(result)
             return result if isinstance(result, str) else to_json(result, fallback=_plain).decode(), ""
         except (Exception, SystemExit) as error:
             return _error(f"{type(error).__name__}: {error}"), RAISED
@@ -91,7 +93,7 @@ def _arguments_of(method: Callable[..., Any]) -> Any:
         if name not in hints or own.kind not in (own.POSITIONAL_OR_KEYWORD, own.KEYWORD_ONLY):
             raise TypeError(f"{own} must be one named argument with a type, as in {name}: str.")
         default = ... if own.default is own.empty else own.default
-        fields[f"of_{name}"] = Annotated[hints[name], Field(alias=name)], default
+        fields[_FIELD + name] = Annotated[hints[name], Field(alias=name)], default
     return create_model(method.__name__, __config__=_EXACT, **fields)
 
 
