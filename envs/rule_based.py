@@ -37,9 +37,10 @@ class RuleBased(Scenario):
 
     def _opening(self, number: int) -> Dialogue:
         """A start is needed for its prompt, and again in each episode. To draw it takes as long as two steps."""
-        if type(self).__module__.rpartition(".")[0] != __package__:  # someone's subclass may have any other state
+        kind: type = type(self)
+        if kind.__module__.rpartition(".")[0] != __package__:  # someone's subclass may have any other state
             return super()._opening(number)
-        opening, state = marshal.loads(_start(type(self), self.difficulty, number))
+        opening, state = marshal.loads(_start(kind, self.difficulty, number))
         vars(self).update(state)
         return Dialogue(opening)
 
