@@ -77,9 +77,11 @@ class Template:
     def rendered(self, dialogue: Sequence[Message]) -> str:
         """A special token's name in a message stays text: a space of no width breaks it up."""
         messages = self._as_text([*dialogue])
-        if tools := tools_of(dialogue):
-            if text := self._use(tools).rendered(messages, tools):
-                return text
+        if (tools := tools_of(dialogue)) and (text := self._use(tools).rendered(messages, tools)):
+            return text
+        # A template that knows nothing of calls would drop them without a word.
+        has_calls = any("tool_calls" in message for message in messages)
+        if tools or (has_calls and "tool_calls" not in str(self.tokenizer.chat_template)):
             messages = as_plain(Dialogue(messages, {TOOLS: tools}))
         return render(self.tokenizer, messages, True, self.keywords)
 
