@@ -20,12 +20,13 @@ CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
 _LEARN_SIZES: dict[str, dict[str, Any]] = {
     "smoke": {
         "steps": 2, "batch": 2, "samples": 4, "max_new_tokens": 16, "test_queries": 32, "test_episodes": 32,
-        "checkpoint_seconds": 5.0,
+        "checkpoint_seconds": 5.0, "imitation_steps": 4,
     },
     "small": {},
     "paper": {
         "steps": 1000, "batch": 32, "micro_batch": 64, "max_new_tokens": 128, "rate": 1e-4, "test_episodes": 2000,
         "micro_tokens": 16384, "check_every": 100, "check_queries": 256, "checkpoint_seconds": 600.0,
+        "imitation_steps": 4000, "imitation_rate": 3e-4,
     },
 }  # fmt: skip
 
@@ -68,7 +69,9 @@ class ChatGroup(HeldOutSettings, LoraSettings):
     )
     env: str = setting(CHAT, "Chat-v0, a task such as Booking-v0, or your own Scenario as file.py:Name")
     data: str = setting("", "in place of a model: people's negotiations, for a small one to imitate")
-    imitation_steps: int = setting(4000, "batches of those that it learns from", ge=1, le=10**8)
+    imitate: str = setting("", "first imitate a file of conversations, the prompts' reference column, or a policy")
+    imitation_steps: int = setting(100, "most batches of that imitation; 4,000 with --data", ge=1, le=10**8)
+    imitation_rate: float = setting(1e-3, "its peak learning rate; a thirtieth without LoRA, 0.012 with --data", gt=0)
     turns: int = setting(1, "most turns of the agent in an episode", ge=1, le=100)
     partner: str = setting("", "the policy that answers them (default: the starter cascade)")
     turn_reward: list[str] = setting([], "a reward paid after each of those turns; may repeat")
@@ -113,10 +116,11 @@ class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
 
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
-        presets: dict[str, Any] = {"rate": LearnerGroup().rate} | _LEARN_SIZES[chosen.size]
+        rates = {name: cls.model_fields[name].default for name in ("rate", "imitation_rate")}
+        presets: dict[str, Any] = rates | _LEARN_SIZES[chosen.size]
         presets["reward"] = [] if chosen.turn_reward else ["match"]
-        presets |= {} if chosen.lora_rank else {"rate": presets["rate"] / 30}
-        return presets
+        presets |= {} if chosen.lora_rank else {name: presets[name] / 30 for name in rates}
+        return presets | ({"imitation_steps": 4000, "imitation_rate": 0.012} if chosen.data else {})
 
 
 class Sb3Group(BaseModel):

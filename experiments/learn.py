@@ -9,7 +9,8 @@ from dialogym.experiments._command import Parser, command, train_and_report
 from dialogym.settings import CommonSettings, RewardSettings, VerdictSettings
 
 _COMMON = (
-    "model prompts system_prompt env data turns partner max_new_tokens lora_rank algorithm steps reward seed device"
+    "model prompts system_prompt env data imitate turns partner max_new_tokens lora_rank algorithm steps reward seed "
+    "device"
 )
 
 

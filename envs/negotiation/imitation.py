@@ -126,7 +126,7 @@ def _parse(line: str, place: str) -> Record:
     return Record(own[::2], own[1::2], other[1::2], talk, share or None, bool(re.search("no.agreement", outcome)))
 
 
-_BATCH, _RATE = 32, 0.012
+_BATCH = 32
 _CHOICE_WEIGHT = 8.0
 """A talk has some fifty words and one choice, and a game is lost by the choice."""
 _EARLY_WEIGHT = 0.15
@@ -149,6 +149,7 @@ def imitate(
     train: Sequence[Record],
     validation: Sequence[Record],
     steps: int,
+    rate: float,
     rng: np.random.Generator,
     stage: str = "negotiator",
     progress: Progress = SILENT,
@@ -172,7 +173,7 @@ def imitate(
 
     fit(
         network, next_loss, draws,
-        stage=stage, steps=steps, rate=_RATE, clip_norm=1.0, progress=progress, held_out_loss=held_out_loss,
+        stage=stage, steps=steps, rate=rate, clip_norm=1.0, progress=progress, held_out_loss=held_out_loss,
     )  # fmt: skip
 
 
@@ -266,7 +267,8 @@ class SmallNegotiator:
             rng = seed_stage(settings.seed, part)
             network = NegotiatorNetwork(choose_words(text for one in people.train for _, text in one.talk))
             network.to(pick_device(settings.device))
-            imitate(network, people.train, people.validation, settings.imitation_steps, rng, stage, progress)
+            budget = settings.imitation_steps, settings.imitation_rate
+            imitate(network, people.train, people.validation, *budget, rng, stage, progress)
             by_first(lambda: self.folder.store(part, network.save))
         return _open(self.folder.part(part), settings)
 

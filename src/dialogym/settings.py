@@ -162,7 +162,7 @@ class StepSettings(_Clipping):
     algorithm: str = setting(
         "reinforce", "rloo, grpo, ppo or file.py:name; cascade also has reinforce, and sb3 has only ppo and a2c"
     )
-    steps: int = setting(150, "batches of episodes to play and learn from", ge=1, le=10**8)
+    steps: int = setting(150, "batches of episodes to play and learn from", ge=0, le=10**8)
     batch: int = setting(32, "prompts in a step", ge=1, le=16384)
     samples: int = setting(4, "episodes for each prompt", ge=1, le=1024)
     epochs: int = setting(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
@@ -372,6 +372,13 @@ class ReinforceSettings(StepSettings):
     normalize: bool = setting(False, "scale each reward term by its running mean and deviation")
     refresh_every: int = setting(0, "train the critic on the policy's samples every so many steps", ge=0)
     refresh_rate: float = setting(0.1, "learning rate of that training, as a share of the usual one", gt=0)
+
+    @field_validator("steps")
+    @classmethod
+    def _some_steps(cls, steps: int) -> int:
+        if not steps:
+            raise ValueError("give 1 or more. Only learn takes 0, to stop after --imitate")
+        return steps
 
 
 # A part that reads more than one group takes one of these, so that mypy holds it to what it reads.

@@ -89,6 +89,7 @@ def test_a_stopped_run_resumes_exactly_without_its_data_and_can_be_continued(neg
     assert dialogym.learn(out=tmp_path / "cut", resume=True, progress=Progress())["after"] == whole["after"]
     more = dialogym.learn(out=tmp_path / "more", continue_from=whole["run"], steps=1, progress=Progress())
     assert more["before"] == whole["after"] != whole["before"]
+    assert learn(tmp_path / "imitated", **options | {"data": negotiations, "steps": 0})["after"] == whole["before"]
 
 
 def test_a_chat_model_plays_a_partner_on_the_users_scenarios(tiny, report, tmp_path):

@@ -108,6 +108,9 @@ def _opening(prompt: Dialogue) -> list[str]:
 
 
 def _keys(prompts: Sequence[Dialogue], texts: Callable[[Dialogue], list[str]]) -> list[bytes]:
+    return [hashlib.sha256(folded(" ".join(texts(as_dialogue(prompt)))).encode()).digest() for prompt in prompts]
+
+
+def folded(text: str) -> str:
     """Case, spacing and a last full stop or question mark make no difference. Other marks do: 1+12 is not 11+2."""
-    openings = (" ".join(texts(as_dialogue(prompt))).casefold() for prompt in prompts)
-    return [hashlib.sha256(" ".join(text.split()).rstrip(" .?!").encode()).digest() for text in openings]
+    return " ".join(text.casefold().split()).rstrip(" .?!")

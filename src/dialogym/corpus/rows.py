@@ -208,10 +208,10 @@ class Row:
         is_listed = self.field in (*TURN_LISTS, *CHOSEN) and all(message.speaker for message in self.messages)
         return is_listed or (self.field in PROMPT_COLUMNS and (self.field != "prompts" or len(self.messages) == 1))
 
-    def chat(self) -> list[dict[str, Any]]:
-        """Its system message and `messages`. Texts that name no speaker alternate, and end with the user's."""
+    def chat(self, thread: list[Utterance] | None = None) -> list[dict[str, Any]]:
+        """Its system message, and `messages` or a `thread`. Texts with no speaker alternate, ending with the user's."""
         chat, role = [], "assistant"
-        for message in reversed(self.messages):
+        for message in reversed(thread or self.messages):
             if message.speaker and not message.role:
                 raise DialogymError(
                     f'{self.place}: expected a message whose "role" is system, user, assistant or tool, and found '

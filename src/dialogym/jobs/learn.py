@@ -9,6 +9,7 @@ from typing import Any
 
 from dialogym.agents import loop
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
+from dialogym.agents.imitation import LISTED, examples_from, is_data
 from dialogym.agents.learner import Learner, shown
 from dialogym.agents.settings import NEGOTIATION, LearnSettings
 from dialogym.corpus.dialogues import Dialogue
@@ -19,11 +20,12 @@ from dialogym.envs.scenario import Scenario, open_scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
-from dialogym.jobs.learn_report import Measured, Reporter
-from dialogym.jobs.learn_setup import ChatStudent, Prompts, open_conversations
+from dialogym.jobs.learn_report import UNTOUCHED, Measured, Reporter
+from dialogym.jobs.learn_setup import EXAMPLES, ChatStudent, Prompts, open_conversations
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
 from dialogym.models.turns import Trainable
+from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
 from dialogym.progress import SILENT, Progress
@@ -47,17 +49,20 @@ def learn(
     """Do what the `learn` command does, and return `report.json` with the run's folder under `"run"`.
 
     `prompts` and `test_prompts` may be lists, `env` a subclass of `Scenario`, `algorithm` an `Algorithm`, `partner`
-    any policy, and `turn_reward` anything that `reward` may be. `template` may be a dict of the chat template's
-    keywords. The other keywords are `out`, `resume`, `config`, `callback` and the fields of `LearnSettings`.
+    any policy, `imitate` that or a list of conversations, and `turn_reward` anything that `reward` may be. `template`
+    may be a dict of the chat template's keywords. The other keywords are `out`, `resume`, `config`, `callback` and the
+    fields of `LearnSettings`.
     """
     options |= {"model": _model_name(model), "prompts": prompts, "reward": reward}
     if isinstance(keywords := options.get("template"), Mapping):
         options["template"] = [f"{name}={json.dumps(value, default=str)}" for name, value in keywords.items()]
+    if not isinstance(imitated := options.get("imitate"), str | os.PathLike | None):
+        options["imitate"] = LISTED if is_data(imitated) else spec_of(imitated)
     with launch("learn", options, progress) as start:
         if start.is_resumed:
             start.settings(LearnSettings)  # one that differs is refused, even where nothing is left to do
         if not by_first(lambda: start.is_resumed and _is_finished(start)):
-            run = _Run(start)
+            run = _Run(start, imitated)
             log = start.begin(run.settings, run.fill)
             log.note(f"The run's folder is {start.folder.path}.")
             if not by_first(lambda: start.folder.has("trained")):
@@ -100,18 +105,21 @@ def _model_name(model: Any) -> str | None:
 
 def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
     """A new run's defaults are its scenario's, whose code is loaded only once the settings that name it are trusted."""
-    settings = start.settings(LearnSettings)
+    settings, taken = start.settings(LearnSettings), dict[str, Any]()
     if settings.continue_from and not start.is_resumed:
         earlier = _open(settings.continue_from)
         earlier.part("trained")
         stored = earlier.settings(LearnSettings).model_dump(exclude={"device", "test_prompts"})
-        settings = LearnSettings.resolve(inherited(earlier, stored, start.chosen), start.chosen)
-        for name in ("model", "lora_rank", "env", "data", "imitation_steps"):
+        taken = inherited(earlier, stored, start.chosen)
+        if taken.get("steps") == 0:  # that run only imitated
+            del taken["steps"]
+        settings = LearnSettings.resolve(taken, start.chosen)
+        for name in ("model", "lora_rank", "env", "data", "imitate", "imitation_steps", "imitation_rate"):
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
     scenario = open_scenario(start.option(settings, "env"))
-    if not (start.is_resumed or settings.continue_from):
-        settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), start.chosen)
+    if not start.is_resumed:
+        settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), taken, start.chosen)
     if settings.data and settings.env != NEGOTIATION:
         raise DialogymError("--data names people's negotiations, so add --env Negotiation-v0. Or give --prompts.")
     if settings.model and settings.data:
@@ -119,6 +127,10 @@ def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
     if not (settings.model or settings.data):
         other = " Or give people's negotiations as --data DIR." * (settings.env == NEGOTIATION)
         raise DialogymError(f"Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.{other}")
+    if settings.imitate and settings.data:
+        raise DialogymError("--data names the talks that its small model imitates. Leave --imitate out.")
+    if not settings.steps and (settings.continue_from or not (settings.imitate or settings.data)):
+        raise DialogymError("With --steps 0 there is nothing to learn, unless a new run is given --imitate.")
     check_training(settings)
     return settings, scenario
 
@@ -126,13 +138,14 @@ def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
 class _Run:
     """The constructor makes every check. A new run has nothing on disk yet."""
 
-    def __init__(self, start: Launch) -> None:
+    def __init__(self, start: Launch, imitated: Any) -> None:
         settings, scenario = _settings(start)
         start.adopt(settings)
         self.folder, self.settings = start.folder, settings
         self._algorithm = CheckedAlgorithm(settings, start.objects.get("algorithm"), CLIPPED)
         self._algorithm.try_out(settings, pick_device(settings.device))
-        self.prompts = Prompts.of_run(start, settings, scenario())
+        imitated = (settings.imitate if imitated is None else imitated) if settings.imitate else None
+        self.prompts = Prompts.of_run(start, settings, scenario(), imitated)
         self.conversations = open_conversations(start, settings, scenario)
         prompts = self.prompts.train + self.prompts.held_out
         self.conversations.try_rewards(prompts, start.display)
@@ -146,14 +159,29 @@ class _Run:
             kind = SmallNegotiator if settings.data else ChatStudent
             self.student: Any = kind(self.folder, settings, self.conversations, prompts, earlier)
         self._samples = min(math.ceil(settings.test_episodes / len(self.prompts.held_out)), _MOST_SAMPLES)
+        self._examples: Prompts | None = None
+        if settings.imitate and not earlier:
+            given = self.conversations, self.prompts.train, self.prompts.held_out, settings, start.display
+            self._examples = Prompts(*examples_from(imitated, *given))
 
     def fill(self, path: Path) -> None:
         write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **self.student.pinned)
         self.prompts.save(path)
+        if self._examples:
+            self._examples.save(path, EXAMPLES)
         self.student.fill(path)
 
     def train(self, log: Progress) -> None:
-        folder, settings, policy = self.folder, self.settings, self.student.policy(log)
+        folder, settings = self.folder, self.settings
+
+        def measure_untouched(policy: Trainable) -> None:
+            with undone([*self.conversations.stateful().values()]):
+                measured = self._measure(policy, log, "Evaluate the untouched model")
+            by_first(lambda: measured.save(folder.path / UNTOUCHED))
+
+        if settings.imitate and not settings.continue_from:
+            self.student.imitate(measure_untouched, log)
+        policy = self.student.policy(log)
         checked, before = self.prompts.held_out[: settings.check_queries], list[Transcript]()
 
         def check(step: int) -> dict[str, float]:
@@ -161,7 +189,7 @@ class _Run:
                 now = self._play(policy, checked)
             else:
                 with undone([]):  # the learner has seeded the global random states for its first step
-                    measured = self._measure(policy, log, "Evaluate before training")
+                    measured = self._scored(policy, log, "Evaluate before training")
                 self._check_replies(measured.sampled)
                 by_first(lambda: measured.save(folder.path / "before.json"))
                 now = before[:] = measured.sampled[:: self._samples][: len(checked)]
@@ -169,11 +197,14 @@ class _Run:
             log.warn(found["warnings"])
             return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
-        learner = Learner(policy, self.conversations, self.prompts.train, settings, self._algorithm)
-        loop.train(f"Learn by {type(self._algorithm.algorithm).__name__}", learner, check, folder, settings, log)
-        del learner  # with the optimiser's memory
+        if settings.steps:
+            learner = Learner(policy, self.conversations, self.prompts.train, settings, self._algorithm)
+            loop.train(f"Learn by {type(self._algorithm.algorithm).__name__}", learner, check, folder, settings, log)
+            del learner  # with the optimiser's memory
         self.student.finish(policy)
-        measured = self._measure(policy, log, "Evaluate after training")
+        measured = self._scored(policy, log, f"Evaluate after {'training' if settings.steps else 'imitation'}")
+        if not settings.steps:
+            by_first(lambda: measured.save(folder.path / "before.json"))
 
         def save(partial: Path) -> None:
             self.student.save(policy, partial)
@@ -196,11 +227,15 @@ class _Run:
         policy.temperature = 0.0
         decoded = self._play(policy, prompts, 1, log)
         policy.temperature = self.settings.temperature
-        if all(math.isnan(each.reward) for each in sampled):
+        return Measured(sampled, decoded, self.student.figures(policy, prompts, log))
+
+    def _scored(self, policy: Trainable, log: Progress, stage: str) -> Measured:
+        measured = self._measure(policy, log, stage)
+        if all(math.isnan(each.reward) for each in measured.sampled):
             raise DialogymError(
                 "The reward gave None for every held-out episode, so nothing can be measured or learned."
             )
-        return Measured(sampled, decoded, self.student.figures(policy, prompts, log))
+        return measured
 
     def _check_replies(self, played: list[Transcript]) -> None:
         """Replies that are all empty earn the same, and teach nothing."""

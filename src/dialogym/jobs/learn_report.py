@@ -16,6 +16,9 @@ from dialogym.files import read_json, write_json
 from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
 
+IMITATOR, UNTOUCHED = "pretrained/imitator", "untouched.json"
+"""The part that has the model after `--imitate`, and the file that has the held-out episodes from before that."""
+
 
 class Measured(NamedTuple):
     """One policy on the held-out prompts, as `before.json` and `after.json` hold it."""
@@ -77,7 +80,13 @@ class Reporter:
         early, late = sides = self._sides(trained := self._folder.part("trained"))
         report = read_json(kept) if (kept := trained / "verdict.json").is_file() else self._verdict(sides)
         sampled = (late.sampled[start : start + late.samples] for start in range(0, len(late.sampled), late.samples))
-        self._folder.write_lines("samples.jsonl", map(_sample, early.decoded, late.decoded, sampled))
+        samples = [*map(_sample, early.decoded, late.decoded, sampled)]
+        if self._folder.has(UNTOUCHED):
+            untouched = Measured.load(self._folder.part(UNTOUCHED), self._prompts)
+            report |= self._imitation(untouched, early)
+            for sample, each in zip(samples, untouched.decoded, strict=True):
+                sample |= {"untouched": shown(each)["response"], "reward_untouched": stored(each.reward)}
+        self._folder.write_lines("samples.jsonl", samples)
         write_json(self._folder.path / "report.json", report)
 
     def _sides(self, trained: Path) -> list[Measured]:
@@ -93,7 +102,16 @@ class Reporter:
         ]
         before, after = (self._spoken(side.sampled) for side in sides)
         decoded, log = [self._spoken(side.decoded) for side in sides], self._folder.read_lines("metrics.jsonl")
-        return self._assessor.report(before, after, log, decoded=decoded, figures=figures)
+        doubt = "" if self._settings.steps else "With --steps 0 the model only imitated, so before and after are one."
+        return self._assessor.report(before, after, log, decoded=decoded, figures=figures, doubt=doubt)
+
+    def _imitation(self, untouched: Measured, imitating: Measured) -> dict[str, Any]:
+        """The report's entries for the model as it came, and for what imitation made of it."""
+        found, own = self.check(untouched.sampled, imitating.sampled), self._folder.part(IMITATOR) / "imitation.json"
+        rewards = {"reward": _mean_reward(untouched.sampled), "decoded_reward": _mean_reward(untouched.decoded)}
+        change = found["after"]["reward"] - found["before"]["reward"], found["change_errors"]["reward"]
+        gain = dict(zip(("change", "error"), (None, None) if rewards["reward"] is None else change, strict=True))
+        return {"untouched": found["before"] | rewards, "imitation": read_json(own) | gain}
 
     def _spoken(self, played: Sequence[Transcript]) -> list[Transcript]:
         """As the verdict reads them."""

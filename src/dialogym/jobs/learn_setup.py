@@ -1,5 +1,6 @@
 """What a `learn` run starts from: its prompts, its environment and its chat model, each with its checks."""
 
+import gc
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -9,26 +10,29 @@ from typing import Any, NamedTuple
 
 from safetensors.torch import load_file, save_file
 
+from dialogym.agents.imitation import REFERENCE, imitate, is_data
 from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue
 from dialogym.corpus.prompts import MOST_HELD_OUT, split_prompts
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
-from dialogym.files import read_json, write_text
+from dialogym.files import read_json, write_json, write_text
 from dialogym.jobs.launch import Launch, require_weight
+from dialogym.jobs.learn_report import IMITATOR
 from dialogym.models.chat import ChatModel
 from dialogym.models.devices import seed_stage
 from dialogym.models.hub import fetch, identify
 from dialogym.models.state import load_state, state_of
 from dialogym.policies.naming import open_policy
 from dialogym.policies.policy import Policy
+from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.rewards.mix import NO_TERMS, Mix
 from dialogym.runs.folder import START, RunFolder
 from dialogym.settings import RewardSettings
 
-_PROMPTS, _ADAPTER = "prompts.jsonl", "lora.safetensors"
+EXAMPLES, _PROMPTS, _ADAPTER = "examples.jsonl", "prompts.jsonl", "lora.safetensors"
 
 
 def open_conversations(start: Launch, settings: LearnSettings, scenario: Callable[[], Scenario]) -> Conversations:
@@ -46,15 +50,17 @@ def open_conversations(start: Launch, settings: LearnSettings, scenario: Callabl
 
 
 class Prompts(NamedTuple):
+    """Or the conversations to imitate, whose `held_out` are for validation, and come from the training side."""
+
     train: list[Dialogue]
     held_out: list[Dialogue]
 
     @classmethod
-    def of_run(cls, start: Launch, settings: LearnSettings, rules: Scenario) -> "Prompts":
+    def of_run(cls, start: Launch, settings: LearnSettings, rules: Scenario, imitated: Any) -> "Prompts":
         """A resumed run has its own. One that continues another takes that one's, unless it is given some."""
         source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
         if start.is_resumed:
-            train, held_out = cls._stored(start.folder)
+            train, held_out = cls.stored(start.folder)
         elif settings.continue_from and "prompts" not in start.chosen:
             earlier = RunFolder.open(settings.continue_from)
             if test is not None or settings.system_prompt != earlier.settings(LearnSettings).system_prompt:
@@ -62,20 +68,23 @@ class Prompts(NamedTuple):
                     f"This run would take its prompts from {earlier.path}, as they are. To change the system prompt "
                     "or the test prompts, give --prompts too."
                 )
-            train, held_out = cls._stored(earlier)
+            train, held_out = cls.stored(earlier)
         else:
+            source = imitated if source is None and not rules.has_own_prompts and is_data(imitated) else source
             train, held_out = cls._new(rules, source, test, settings.system_prompt, start.display)
+            if imitated is None and any(isinstance(each.extras.get(REFERENCE), str) for each in train):
+                start.display.note("The prompts have reference replies. To learn from those first: --imitate reference")
         return cls(train, held_out[: settings.test_queries])
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, name: str = _PROMPTS) -> None:
         sets = self._asdict()
         rows = ({"split": split, "messages": each, "extras": each.extras} for split in sets for each in sets[split])
-        write_text(folder / _PROMPTS, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_text(folder / name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     @classmethod
-    def _stored(cls, folder: RunFolder) -> "Prompts":
+    def stored(cls, folder: RunFolder, name: str = _PROMPTS) -> "Prompts":
         prompts = cls([], [])
-        for row in folder.read_lines(_PROMPTS):
+        for row in folder.read_lines(name):
             getattr(prompts, row["split"]).append(Dialogue(row["messages"], row["extras"]))
         return prompts
 
@@ -125,7 +134,7 @@ class ChatStudent:
         self.folder, self.settings = folder, settings
         self.pinned: dict[str, Any] = {"today": date.today().isoformat()} | (_pinned(Path(earlier)) if earlier else {})
         """What `learn.json` keeps so that the policy opens again as it was: the model's `revision`, and `today`."""
-        self._policy = self._open()
+        self._policy = self._open(settings.model, self.pinned)
         self.pinned["revision"] = self.pinned.get("revision") or identify(settings.model)
         for name in settings.template_keywords:
             if not re.search(rf"\b{name}\b", str(self._policy.template.tokenizer.chat_template)):
@@ -141,21 +150,41 @@ class ChatStudent:
                 )
         self._adapter: dict[str, Any] = {}
 
-    def _open(self) -> ChatModel:
+    def _open(self, source: str | Path, pinned: dict[str, Any]) -> ChatModel:
         settings = self.settings
         seed_stage(settings.seed, "lora", same_in_all=True)
         given = settings.device, settings.precision, settings.max_new_tokens, settings.temperature
-        return ChatModel.open(settings.model, *given, settings.lora_rank, settings.template_keywords, **self.pinned)
+        return ChatModel.open(source, *given, settings.lora_rank, settings.template_keywords, **pinned)
 
     def fill(self, path: Path) -> None:
-        """Write its inputs into a new run's folder. A chat model stays where it is."""
+        """Write its inputs into a new run's folder. A chat model stays where it is, unless a run has made it."""
+        if self.settings.continue_from and self.settings.imitate:
+            RunFolder(path).copy_from(RunFolder.open(self.settings.continue_from), IMITATOR)
+
+    def imitate(self, measure: Callable[[ChatModel], None], progress: Progress) -> None:
+        """Let `measure` see the untouched model. Then store the imitating one, unless a stopped run has done that."""
+        measure(self._policy)
+        if by_first(lambda: self.folder.has(IMITATOR)):
+            return
+        figures = imitate(self._policy, *Prompts.stored(self.folder, EXAMPLES), self.settings, progress)
+
+        def save(partial: Path) -> None:
+            self._policy.save(partial / "model")
+            write_json(partial / "imitation.json", figures)
+
+        by_first(lambda: self.folder.store(IMITATOR, save))
+        by_first(self.folder.drop_checkpoints)  # a stage that stops early leaves them
 
     def figures(self, policy: ChatModel, prompts: Sequence[Dialogue], progress: Progress) -> dict[str, float]:
         """More for the report's `before` and `after`."""
         return {}
 
     def policy(self, progress: Progress) -> ChatModel:
-        """As the training starts."""
+        """As the training starts. An imitating model gets LoRA weights anew, so that without them it is the anchor."""
+        if self.settings.imitate:
+            del self._policy
+            gc.collect()
+            self._policy = self._open(self.folder.part(IMITATOR) / "model", self.pinned | {"revision": ""})
         if self.settings.anchor:
             self._policy.keep_reference()
         if self.settings.continue_from and self.settings.lora_rank:
@@ -179,6 +208,7 @@ class ChatStudent:
     @staticmethod
     def load(folder: RunFolder, settings: LearnSettings, part: str) -> Policy:
         """The policy in a `part` of the run's folder, or with none the one that the run started from."""
+        part = part or (IMITATOR if settings.imitate else "")
         source = folder.part(part) / "model" if part else settings.model
         pinned: dict[str, Any] = _pinned(folder.path) | ({"revision": ""} if part else {})
         given = settings.device, settings.precision, settings.max_new_tokens

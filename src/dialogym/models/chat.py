@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dialogym.corpus.dialogues import Dialogue, as_dialogue
-from dialogym.corpus.tool_calls import tools_of
+from dialogym.corpus.tool_calls import as_text, tools_of
 from dialogym.corpus.transcripts import Turn
 from dialogym.errors import DialogymError
 from dialogym.models.decoding import DROP_EVERY, draw
@@ -150,6 +152,19 @@ class ChatModel(Trainable):
 
     def sample(self, dialogues: Sequence[Dialogue], seeds: Sequence[int]) -> list[Turn]:
         return self._write(self._prompts(dialogues), seeds, self.max_new_tokens)
+
+    def as_turn(self, dialogue: Dialogue) -> Turn:
+        """Its last message as this model would have to write it, up to the token that ends a turn."""
+        template, text = self.template, as_text(dialogue[-1])
+        prompt, whole = template.prompt(Dialogue(dialogue[:-1], dialogue.extras)), template.prompt(dialogue)
+        shared = sum(takewhile(bool, map(eq, prompt, whole)))
+        ids, ends = whole[shared:], template.ends
+        end = next((index for index in ids if index in ends), ends[0])
+        if shared < len(prompt):  # the template writes a past turn otherwise, as one that opens a thought does
+            ids = template.up_to_reply(prompt, [])[len(prompt) :]
+            ids += template.tokenizer(text, add_special_tokens=False)["input_ids"]
+        ids = [index for index in takewhile(lambda index: index not in ends, ids) if index not in template.banned]
+        return Turn(prompt, [*ids, end], [], text)
 
     def _write(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> list[Turn]:
         ends, turns = set(self.template.ends), []

@@ -1,6 +1,7 @@
 """The supervised training loop that every network shares."""
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ PRETRAINED_RATE = 0.05
 """The share of the learning rate for pretrained weights that are trained beside new ones."""
 _LOG_EVERY, _CHECK_EVERY = 20, 500
 _SORTED_BATCHES = 16
+_PATIENCE = 3  # checks
 
 
 class Batches:
@@ -70,6 +72,22 @@ def rate_groups(network: nn.Module, pretrained: Collection[Tensor], weight_decay
     ]
 
 
+@dataclass
+class Best:
+    """The weights whose held-out loss was the lowest, of those at the start and after `every` so many steps."""
+
+    every: int
+    step: int = 0
+    loss: float = 0.0
+    first_loss: float = 0.0
+    weights: list[Tensor] = field(default_factory=list)
+
+    def offer(self, step: int, loss: float, weights: Collection[Tensor]) -> None:
+        self.first_loss = self.first_loss if step else loss
+        if loss < self.loss or not step:
+            self.step, self.loss, self.weights = step, loss, [each.detach().to("cpu", copy=True) for each in weights]
+
+
 def fit(
     network: nn.Module,
     next_loss: Callable[[], Tensor],
@@ -83,41 +101,60 @@ def fit(
     weight_decay: float = 0.05,
     pretrained: Collection[Tensor] = (),
     held_out_loss: Callable[[], Tensor] | None = None,
+    best: Best | None = None,
     after_step: Callable[[int], None] | None = None,
 ) -> None:
     """AdamW, with a rate that rises over the first twentieth of the steps and then falls to zero.
 
     `next_loss` must take all its chance from `draws` and torch, so that a checkpoint can restore it.
-    `held_out_loss` is logged a few times along the way, to show whether more steps would help.
+    `held_out_loss` is logged a few times along the way, to show whether more steps would help. With `best`, the
+    training stops once that has not fallen for a few checks, and the network ends with the best weights.
     """
+
+    @torch.no_grad()
+    def check(step: int, loss: Callable[[], Tensor]) -> float:
+        network.eval()
+        found = float(processes.averaged(loss()) if best else loss())  # all processes must stop together
+        network.train()
+        if best:
+            best.offer(step, found, parameters)
+        return found
+
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(rate_groups(network, pretrained, weight_decay), rate, betas=(0.9, 0.98), fused=True)
-    state = TrainingState({"network": network, "optimizer": optimizer}, {"draws": draws})
+    shared = {"network": network, "optimizer": optimizer} | ({"best": best} if best else {})
+    state = TrainingState(shared, {"draws": draws})
+    if best and held_out_loss:
+        check(0, held_out_loss)
     next_loss = processes.parallel(next_loss, network)
     warmup, losses = max(steps // 20, 1), []
     network.train()
     for step in progress.steps(stage, steps, state):
         for group in optimizer.param_groups:
             group["lr"] = group["share"] * rate * min(step / warmup, (steps - step + 1) / (steps - warmup + 1))
-        loss = next_loss()
         optimizer.zero_grad()
+        loss = next_loss()
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, clip_norm)
         optimizer.step()
         losses.append(loss.detach())
-        if step % _LOG_EVERY == 0 or step == steps:
+        is_checked = step % (best.every if best else _CHECK_EVERY) == 0 or step == steps
+        if step % _LOG_EVERY == 0 or is_checked:
             mean = processes.averaged(torch.stack(losses).mean())
             if not mean.isfinite():
                 raise DialogymError(f"{stage}: the loss is {float(mean)} at step {step}. Lower the learning rate.")
             figures = {"loss": float(mean)}
-            if held_out_loss and (step % _CHECK_EVERY == 0 or step == steps):
-                network.eval()
-                with torch.no_grad():
-                    figures["check/loss"] = float(held_out_loss())
-                network.train()
+            if held_out_loss and is_checked:
+                figures["check/loss"] = check(step, held_out_loss)
             progress.log(step, figures)
             losses.clear()
         if after_step:
             after_step(step)
+        if best and step - best.step >= _PATIENCE * best.every:
+            progress.advance()
+            progress.finish()
+            break
+    for parameter, kept in zip(parameters, best.weights if best else (), strict=False):
+        parameter.data.copy_(kept)
     optimizer.zero_grad()
     network.eval()

@@ -118,7 +118,8 @@ def figures(report: Mapping[str, Any]) -> Table:
     queries, reward = report["queries"], report.get("reward")
     title = f"On {queries:,} {'held-out ' if 'run' in report else ''}{'query' if queries == 1 else 'queries'}"
     title += f", by the reward {reward}" if reward else ""
-    return Table(title, ("", *_FIGURE_HEADS), [*_figure_rows(report)], "\n".join(_cascade_notes(report)))
+    heads = "", *["untouched"] * ("untouched" in report), *_FIGURE_HEADS
+    return Table(title, heads, [*_figure_rows(report)], "\n".join(_notes(report)))
 
 
 def _figure_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -133,10 +134,17 @@ def _figure_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
             continue
         change = number(None if early is None or late is None else late - early, "+.3f")
         label = f"  {label_of(name)}" if name in terms else label_of(name)
-        yield label, number(early), number(late), change, "" if error is None else f"± {error:.3f}"
+        untouched = [number(report["untouched"].get(name))] if "untouched" in report else []
+        yield label, *untouched, number(early), number(late), change, "" if error is None else f"± {error:.3f}"
 
 
-def _cascade_notes(report: Mapping[str, Any]) -> Iterator[str]:
+def _notes(report: Mapping[str, Any]) -> Iterator[str]:
+    if own := report.get("imitation"):
+        yield (
+            f"Before is the model after step {own['step']:,} of imitating {own['conversations']:,} conversations. "
+            f"That took its validation loss from {own['loss_before']:.2f} to {own['loss']:.2f}, and changed its reward "
+            f"by {with_error(own['change'], own['error'])}."
+        )
     if (skeleton := report.get("skeleton")) and skeleton["quadruples"]:
         yield (
             f"Skeleton F1: {skeleton['f1']:.3f} pretrained, {skeleton['f1_after']:.3f} after, "
@@ -166,7 +174,7 @@ def copies_left_out(counts: Mapping[str, int]) -> str:
 
 
 def rewards(reports: Sequence[Mapping[str, Any]]) -> Table:
-    rows = [(report["run"], *next(_figure_rows(report))[1:], headline(report)[0]) for report in reports]
+    rows = [(report["run"], *next(_figure_rows(report))[-4:], headline(report)[0]) for report in reports]
     return Table("Each run's reward", ("", *_FIGURE_HEADS, "verdict"), rows)
 
 
