@@ -1,8 +1,10 @@
 """Runs that differ in some settings, each over several seeds."""
 
+import gc
 import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -10,26 +12,29 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dialogym.agents.algorithms import CheckedAlgorithm
+from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
 from dialogym.agents.cascade import load_trained, starting_agents
 from dialogym.agents.evaluation import Evaluation
-from dialogym.agents.settings import SB3_ALGORITHMS, SHARED_FIELDS, Sb3Group, Sb3Settings
+from dialogym.agents.settings import NEGOTIATION, SB3_ALGORITHMS, SHARED_FIELDS, LearnSettings, Sb3Group, Sb3Settings
 from dialogym.corpus.transcripts import rewards_of
 from dialogym.critics.training import dialogues_of
+from dialogym.envs import full_id
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
 from dialogym.files import write_json
 from dialogym.jobs.cascade import check_trainer, train
+from dialogym.jobs.learn import learn
 from dialogym.plugins import split_names
 from dialogym.progress import Progress
-from dialogym.reports.plots import draw_anchors, draw_curves, summarize
+from dialogym.reports.finished import FinishedRun, difference
+from dialogym.reports.plots import draw_anchors, draw_curves, over_seeds, summarize
 from dialogym.rewards.mix import Mix, parse_terms
 from dialogym.runs.folder import RunFolder, require_unused
 from dialogym.runs.resources import Resources
 from dialogym.settings import CorpusSettings, PretrainingSettings, ReinforceSettings, Settings
 
 _ANCHORS, _CLIPPING = {"generator_anchor", "masker_anchor"}, {"epochs", "clip_range"}
-_SHARED = {"seed", "run", "size", "from_scratch", *CorpusSettings.model_fields, *PretrainingSettings.model_fields}
+_SHARED = {"run", "size", "from_scratch", *CorpusSettings.model_fields, *PretrainingSettings.model_fields}
 _ONLY_OURS = ReinforceSettings.model_fields.keys() - SHARED_FIELDS
 _RENAMED = {"cascade-ppo": "ppo"}  # in a sweep, ppo is Stable-Baselines3's
 _LAST_STEPS, _DIALOGUES = 10, 8
@@ -45,15 +50,19 @@ def sweep(
 ) -> dict[str, Any]:
     """Train every combination of the `axes`' values, and write `sweep.json` and `curves.png`.
 
-    All the runs start from the first one's pretrained models, so seeds vary the reinforcement learning alone.
+    They are runs of `learn` if the options name its model. The cascade's all start from the first one's pretrained
+    models, so seeds vary the reinforcement learning alone.
     A sweep of anchors alone also writes `anchors.png`, and the replies behind it to `anchors.json`.
     """
-    for name in _SHARED & set(axes):
+    is_learn = "model" in axes or _is_of_learn(options)
+    if "seed" in axes:
+        raise DialogymError("A sweep varies the seed itself. Give the first as --seed, and how many as --seeds.")
+    for name in () if is_learn else _SHARED & set(axes):
         raise DialogymError(f"A sweep's runs share their pretrained models, so it cannot vary {name}.")
     if seeds < 1:
         raise DialogymError(f"--seeds must be 1 or more, not {seeds}.")
     variants = {
-        ", ".join(map(str, values)): _variant({**options, **dict(zip(axes, values, strict=True))})
+        ", ".join(map(str, values)): _variant({**options, **dict(zip(axes, values, strict=True))}, is_learn)
         for values in itertools.product(*axes.values())
     }
     for name in set(axes).intersection(*(variant.unused for variant in variants.values())):
@@ -69,25 +78,45 @@ def sweep(
             path = out / f"{number}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:60]}" / f"seed-{seed}"
             own = {"seed": seed, "out": path, "resume": resume and path.exists(), "progress": progress}
             reports[label].append(variant.train(**variant.options | pretrained | own))
+            gc.collect()  # a chat model's layers refer to each other, so it would outlive its run
             # None leaves an option out, so that the later runs take the first one's stored corpus.
-            if not (pretrained or options.get("continue_from")):
+            if not (is_learn or pretrained or options.get("continue_from")):
                 pretrained = {"run": path, "from_scratch": False, "data": None, "stop_words": None}
 
+    curves = ["reward", "length"] if is_learn else ["reward", "judge", "perplexity"]
+    changes = curves + ["judge"] * (is_learn and bool(options.get("judge")))
+    folders = {label: [RunFolder.open(run["run"]) for run in runs] for label, runs in reports.items()}
+    first, *others = variants
     result: dict[str, Any] = {
         "varied": list(axes),
         "variants": {
-            label: summarize(runs, [RunFolder.open(run["run"]).read_lines("metrics.jsonl") for run in runs])
+            label: summarize(runs, [folder.read_lines("metrics.jsonl") for folder in folders[label]], changes, curves)
             for label, runs in reports.items()
         },
+        "differences": {label: {"against": first} | _paired(folders[first], folders[label]) for label in others},
     }
     if set(axes) <= _ANCHORS and all(variant.train is train for variant in variants.values()):
-        folders = {label: [RunFolder.open(run["run"]) for run in runs] for label, runs in reports.items()}
         result["anchors"], replies = _measure_anchors(folders, progress)
         write_json(out / "anchors.json", {"queries": replies})
         draw_anchors(result["anchors"], list(axes), options.get("judge", ""), out / "anchors.png")
     write_json(out / "sweep.json", result)
-    draw_curves(result["variants"], out / "curves.png")
+    draw_curves(result["variants"], "held-out prompts" if is_learn else "validation queries", out / "curves.png")
     return result
+
+
+def _is_of_learn(options: Mapping[str, Any]) -> bool:
+    if options.get("model") or full_id(str(options.get("env", ""))) == NEGOTIATION:
+        return True
+    return bool(earlier := options.get("continue_from")) and RunFolder.open(earlier).command == "learn"
+
+
+def _paired(first: Sequence[RunFolder], other: Sequence[RunFolder]) -> dict[str, Any]:
+    """The `other` runs' reward after training less the `first` ones', seed by seed and query by query."""
+    sides = [[FinishedRun.open(folder.path) for folder in side] for side in (first, other)]
+    by_seed = [each["reward"] for each in map(difference, *sides)]
+    pooled = difference(*(replace(runs[0], samples=[each for run in runs for each in run.samples]) for runs in sides))
+    reward = None if None in by_seed else over_seeds(by_seed) | {"error": pooled["reward_error"]}
+    return {"reward": reward, "notes": pooled["notes"]}
 
 
 class _Variant(NamedTuple):
@@ -97,11 +126,16 @@ class _Variant(NamedTuple):
     """The settings that have no effect on it."""
 
 
-def _variant(chosen: dict[str, Any]) -> _Variant:
+def _variant(chosen: dict[str, Any], is_learn: bool) -> _Variant:
     """A mistake in the last one is found before the first is trained."""
     if isinstance(chosen.get("reward"), str):
         chosen["reward"] = split_names(chosen["reward"], "+")
     parse_terms(chosen.get("reward", "critic"))
+    if is_learn:
+        if isinstance(chosen.get("data"), list):  # the flag is the cascade's, which may repeat
+            chosen["data"] = chosen["data"][-1]
+        CheckedAlgorithm(LearnSettings.resolve(chosen), known=CLIPPED)
+        return _Variant(learn, chosen, set())
     if (name := chosen.get("algorithm")) in SB3_ALGORITHMS:
         Sb3Settings.resolve(chosen)
         from dialogym.jobs.sb3 import train_sb3  # which says what to install

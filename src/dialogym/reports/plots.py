@@ -27,6 +27,7 @@ _PANELS = {
     "reward": "Reward",
     "judge": "Second critic, not trained against",
     "perplexity": "Perplexity of human responses",
+    "length": "Length",
 }
 
 
@@ -134,25 +135,25 @@ def over_seeds(values: Sequence[Any]) -> dict[str, Any]:
     return {"mean": array.mean(0).tolist(), "margin": margin, "seeds": array.tolist()}
 
 
-def summarize(reports: Sequence[Mapping[str, Any]], logs: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
-    """One variant's changes on the test queries, and its curves on the validation queries."""
+def summarize(reports: Rows, logs: Sequence[Rows], changes: Sequence[str], curves: Sequence[str]) -> dict[str, Any]:
+    """One variant's `changes` on the test queries, and its `curves` in the live checks."""
     checks = [[line for line in log if "check/reward" in line] for log in logs]
     return {
         "runs": [report["run"] for report in reports],
         "runs_with_warnings": sum(bool(report["warnings"]) for report in reports),
         "change": {
-            name: over_seeds([report["after"][name] - report["before"][name] for report in reports]) for name in _PANELS
+            name: over_seeds([report["after"][name] - report["before"][name] for report in reports]) for name in changes
         },
         "episodes": np.mean([[line["episodes"] for line in lines] for lines in checks], 0).tolist(),
         "curves": {
-            name: over_seeds([[line[f"check/{name}"] for line in lines] for lines in checks]) for name in _PANELS
+            name: over_seeds([[line[f"check/{name}"] for line in lines] for lines in checks]) for name in curves
         },
     }
 
 
-def draw_curves(variants: Mapping[str, Mapping[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(13, 4.4), layout="constrained")
-    for axes, (name, title) in zip(figure.subplots(1, len(_PANELS)), _PANELS.items(), strict=True):
+def draw_curves(variants: Mapping[str, Mapping[str, Any]], checked_on: str, path: Path) -> None:
+    figure, first = Figure(figsize=(13, 4.4), layout="constrained"), next(iter(variants.values()))
+    for axes, name in zip(figure.subplots(1, len(first["curves"])), first["curves"], strict=True):
         lines = []
         for variant in variants.values():
             episodes, curve = variant["episodes"], variant["curves"][name]
@@ -160,7 +161,7 @@ def draw_curves(variants: Mapping[str, Mapping[str, Any]], path: Path) -> None:
             if curve["margin"] is not None:
                 mean, margin = np.array(curve["mean"]), np.array(curve["margin"])
                 axes.fill_between(episodes, mean - margin, mean + margin, color=lines[-1].get_color(), alpha=0.15, lw=0)
-        axes.set(title=title, xlabel="training episodes")
+        axes.set(title=_PANELS[name], xlabel="training episodes")
         axes.grid(alpha=0.3)
     # The space keeps matplotlib from hiding a label that starts with an underscore.
     legend = figure.legend(
@@ -168,8 +169,8 @@ def draw_curves(variants: Mapping[str, Mapping[str, Any]], path: Path) -> None:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    seeds = len(next(iter(variants.values()))["runs"])
-    figure.suptitle(f"On validation queries: mean of {seeds} seeds, with 95% intervals" if seeds > 1 else "One seed")
+    seeds = len(first["runs"])
+    figure.suptitle(f"On {checked_on}: mean of {seeds} seeds, with 95% intervals" if seeds > 1 else "One seed")
     figure.savefig(path, dpi=120)
 
 
