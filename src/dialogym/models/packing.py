@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -218,7 +218,8 @@ class PaddedReading:
         self._mask = pad([[1] * len(ids) for ids in distinct], self._model.device).flip(1)
         features = self._read(pad([ids[::-1] for ids in distinct], self._model.device).flip(1))
         for layer in getattr(self._cache, "layers", ()):
-            layer.is_compileable = True  # or transformers reads the mask back at each token, to see if it can drop it
+            with suppress(AttributeError):  # a hybrid model's recurrent layers always are
+                layer.is_compileable = True  # or transformers reads the mask back at each token, to try to drop it
         self.select(rows := self._mask.new_tensor([distinct[tuple(ids)] for ids in prompts]))
         return features[rows]
 
@@ -292,6 +293,8 @@ class Reader:
                 uncapped = model.get_output_embeddings()(model.base_model(input_ids=alone[0])[0])[0]
                 if not torch.equal(own[0], uncapped.to(own[0].dtype)):
                     return False
+                if torch.equal(own[0], model(input_ids=alone[0], position_ids=0 * alone[0]).logits[0]):
+                    return False  # it goes by columns, as ALiBi does, and in bf16 that too may not show below
             reading.start([ids[:-1] for ids in sequences])
             features = reading.extend(alone[0].new_tensor([10, 11])), reading.follow(sequences, [1, 1])
             found = [self.logits(part).float() for part in features]
