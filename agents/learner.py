@@ -23,7 +23,7 @@ from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import check_partner, rollout
 from dialogym.errors import DialogymError
-from dialogym.models.devices import seed_stage
+from dialogym.models.devices import is_out_of_memory, seed_stage
 from dialogym.models.fitting import Batches
 from dialogym.models.turns import Trainable
 from dialogym.runs.checkpoints import Stateful
@@ -181,7 +181,7 @@ class Learner:
                 try:
                     work(torch.tensor(rows, device=self._device))
                 except RuntimeError as error:
-                    if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                    if not is_out_of_memory(error):
                         raise
                     self._save_memory(len(rows), tokens)
                     break

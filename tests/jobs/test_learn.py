@@ -208,3 +208,11 @@ def test_a_task_with_tools_trains_on_one_user_and_shows_its_calls_to_the_other(m
     assert '"name": "search"' in cli("show", "run").out
     page = Path("run/report.html").read_text()
     assert "&lt;b&gt;" in page and "No match." in page
+
+
+def test_a_run_of_format_1_with_lora_on_its_experts_resumes_and_is_continued(cli):
+    shutil.copytree(Path(__file__).parents[1] / "data/learn-v1-experts", ".", dirs_exist_ok=True)
+    assert cli("learn", "--out", "stopped", "--resume").status == 0
+    torch.testing.assert_close(weights({"run": "stopped"}), load_file("finished.safetensors"), rtol=0, atol=1e-3)
+    for earlier, out in (("stopped", "second"), ("second", "third")):
+        assert cli("learn", "--continue-from", earlier, "--out", out, "--steps", "1").status == 0

@@ -90,6 +90,30 @@ def test_the_gradients_pass_recalls_what_sampling_worked_out_unless_there_was_no
         assert found.tolist() == pytest.approx(sampled, abs=1e-5 if is_recalled or precision == "fp32" else 0.1)
 
 
+def test_sampling_that_runs_out_of_memory_goes_on_in_halves_with_the_same_replies(tiny):
+    policy, sizes, room = ChatModel.open(tiny.llama, "cpu", "fp32", 8, 1.0, lora_rank=2), [], 2
+    wanted, tokens = policy.sample(DIALOGUES, range(6)), policy.tokens
+
+    def limited(prompts, *rest):
+        sizes.append(len(prompts))
+        return tokens(prompts, *rest)
+
+    def last_layer(*_):  # the earlier layers have filled their caches and notes by now
+        if sizes[-1] > room:
+            raise torch.OutOfMemoryError
+
+    policy.tokens = limited
+    policy.model.model.layers[-1].register_forward_pre_hook(last_layer)
+    with policy.remembering(), policy.playing(2), pytest.warns(UserWarning, match="Memory ran out"):
+        turns = policy.sample(DIALOGUES, range(6))
+        found = policy.rescore(turns)[0]
+    assert (sizes, [turn.ids for turn in turns]) == ([6, 3, *[1] * 6], [turn.ids for turn in wanted])
+    assert found.tolist() == pytest.approx([p for turn in wanted for p in turn.log_probabilities], abs=1e-4)
+    room = 0
+    with pytest.raises(torch.OutOfMemoryError):
+        policy.sample(DIALOGUES, range(6))
+
+
 def test_the_count_of_operations_is_that_of_torch(tiny):
     policy = ChatModel.open(tiny.llama, "cpu", "fp32", 8, 1.0)
     with FlopCounterMode(display=False) as counter:

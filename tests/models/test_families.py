@@ -29,6 +29,8 @@ FAMILIES = {
     "granite": {"logits_scaling": 4.0},
     "mistral": {"sliding_window": 16}, "gemma2": MIXED, "gemma3_text": MIXED,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 256},
+    "deepseek_v3": {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }  # fmt: skip
 TEMPLATE = (
@@ -179,6 +181,12 @@ def test_a_judges_chances_are_those_of_the_options_first_tokens(tiny, monkeypatc
     chances = model(torch.tensor([policy.template.prompt(as_dialogue("Tea?"))])).logits[0, -1].softmax(0)
     one, five = (chances[tokenizer.convert_tokens_to_ids(digit)].item() for digit in "15")
     assert policy.option_chances(["Tea?", LONG], ["1", "5"])[0, 0].item() == pytest.approx(one / (one + five), abs=1e-4)
+
+
+def test_bf16_does_not_hide_that_a_model_ignores_positions():
+    torch.manual_seed(0)
+    model = transformers.MptForCausalLM(transformers.MptConfig(d_model=32, n_heads=4, n_layers=2, vocab_size=64))
+    assert not isinstance(Reader(model.eval().bfloat16()).reading(9), PackedReading)
 
 
 def test_heads_that_share_keys_are_read_packed_and_leave_the_model_as_it_was(tiny):

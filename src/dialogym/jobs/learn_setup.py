@@ -217,6 +217,8 @@ class ChatStudent:
         return policy
 
 
-def _pinned(run: Path) -> dict[str, str]:
-    """A folder of version 1 has neither."""
-    return {name: value for name, value in read_json(run / "learn.json").items() if name in ("revision", "today")}
+def _pinned(run: Path) -> dict[str, Any]:
+    """A folder of version 1 pins nothing, and has LoRA on a mixture's experts, as do the runs that continue it."""
+    if (stored := read_json(run / "learn.json"))["version"] == 1:
+        return {"lora_everywhere": True}
+    return {name: value for name, value in stored.items() if name in ("revision", "today", "lora_everywhere")}

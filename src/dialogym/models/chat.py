@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,7 +22,7 @@ from dialogym.corpus.tool_calls import as_text, tools_of
 from dialogym.corpus.transcripts import Turn
 from dialogym.errors import DialogymError
 from dialogym.models.decoding import DROP_EVERY, draw
-from dialogym.models.devices import pick_device, pick_dtype
+from dialogym.models.devices import is_out_of_memory, pick_device, pick_dtype
 from dialogym.models.hub import context_length, fetch, library
 from dialogym.models.language import export
 from dialogym.models.lora import FrozenLayers, add_lora, merge_lora
@@ -67,6 +68,7 @@ class ChatModel(Trainable):
         self.frozen: FrozenLayers | None = None
         self._kept: PackedReading | None = None
         self._turns = 0
+        self._most_rows: int | None = None  # that are sampled together, once memory has run out
 
     @classmethod
     def open(
@@ -80,6 +82,7 @@ class ChatModel(Trainable):
         template_keywords: Mapping[str, Any] | None = None,
         today: str = "",
         revision: str = "",
+        lora_everywhere: bool = False,
     ) -> Self:
         """With a `lora_rank` it can be trained: only LoRA weights of that rank, or at 0 all its weights.
 
@@ -93,7 +96,7 @@ class ChatModel(Trainable):
         policy = cls(model.to(place), tokenizer, precision, max_new_tokens, temperature, template_keywords, today)
         if lora_rank == 0:
             return policy.requires_grad_().eval()
-        policy._adapters = [add_lora(model, lora_rank)] if lora_rank else []
+        policy._adapters = [add_lora(model, lora_rank, lora_everywhere)] if lora_rank else []
         policy.frozen = FrozenLayers(model)
         return policy.eval()
 
@@ -168,12 +171,25 @@ class ChatModel(Trainable):
 
     def _write(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> list[Turn]:
         ends, turns = set(self.template.ends), []
-        written, chances = self.tokens(prompts, seeds, most)
+        written, chances = self._tokens_in_parts(prompts, seeds, most)
         for prompt, row, own in zip(prompts, written.tolist(), chances.log().tolist(), strict=True):
             ids = row[: next((place + 1 for place, token in enumerate(row) if token in ends), most)]
             thought, reply = self.template.split(prompt, ids)
             turns.append(Turn(prompt, ids, own[: len(ids)], reply, ids[-1] not in ends, thought))
         return turns
+
+    def _tokens_in_parts(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> Iterator[Tensor]:
+        """If memory runs out, it begins again with half as many prompts at a time. Each keeps its seed."""
+        while True:
+            rows = min(self._most_rows or len(prompts), len(prompts))
+            parts = [slice(start, start + rows) for start in range(0, len(prompts), rows)]
+            try:
+                return map(torch.cat, zip(*[self.tokens(prompts[p], seeds[p], most) for p in parts], strict=True))
+            except RuntimeError as error:
+                if rows == 1 or not is_out_of_memory(error):
+                    raise
+                self._most_rows, self._kept = rows // 2, None
+                warnings.warn(f"Memory ran out. Sampling goes on with {rows // 2} at a time.", stacklevel=1)
 
     @torch.no_grad()
     def tokens(self, prompts: list[list[int]], seeds: Sequence[int], most: int) -> tuple[Tensor, Tensor]:
@@ -187,7 +203,7 @@ class ChatModel(Trainable):
         # Between two of its turns, the partner says about as much.
         growth = max(2 * self._turns - 1, 1) * most
         reading = self._reader.reading(max(map(len, prompts)) + most, growth, self._watcher("body"))
-        if self._turns and isinstance(reading, PackedReading):
+        if self._turns and not self._most_rows and isinstance(reading, PackedReading):
             reading = self._kept = self._kept or reading
         with self._computing():
             features = reading.start(prompts)

@@ -65,6 +65,11 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16", cache_enabled=False)
 
 
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """A CPU's allocator has no error of its own."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
+
+
 def uniform(like: torch.Tensor) -> torch.Tensor:
     """Sampling noise for each entry of `like`, drawn on its device."""
     return torch.rand(like.shape, device=like.device)

@@ -26,14 +26,15 @@ def _linear_layers(model: Any) -> dict[str, Any]:
     return {name: part for name, part in model.named_modules() if isinstance(part, kinds) and ".experts." not in name}
 
 
-def add_lora(model: Any, rank: int) -> Any:
-    """To the linear layers, in place. Gives peft's wrapper."""
+def add_lora(model: Any, rank: int, everywhere: bool = False) -> Any:
+    """To the linear layers, in place, and with `everywhere` to a mixture's experts too. Gives peft's wrapper."""
     peft, layers = import_extra("peft", "transformers"), _linear_layers(model)
     # A Mamba block reads the weights of its last layer directly, so LoRA could not reach it.
     unreached = [f"{name}.out_proj" for name, module in model.named_modules() if hasattr(module, "conv1d")]
     names = [name for name in layers if name not in unreached and layers[name] is not model.get_output_embeddings()]
     transposed = not all(isinstance(layer, nn.Linear) for layer in layers.values())
-    config = peft.LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=names, fan_in_fan_out=transposed)
+    targets = "all-linear" if everywhere else names
+    config = peft.LoraConfig(r=rank, lora_alpha=_SCALE * rank, target_modules=targets, fan_in_fan_out=transposed)
     return peft.get_peft_model(model, config)
 
 
@@ -43,7 +44,7 @@ def merge_lora(wrapper: Any) -> Any:
     chance = torch.Generator(wrapper.device).manual_seed(0)
     for layer in wrapper.modules():
         if hasattr(layer, "get_delta_weight"):
-            weight = layer.base_layer.weight
+            weight = layer.get_param() if hasattr(layer, "get_param") else layer.base_layer.weight  # experts, or one
             merged = layer.get_delta_weight("default").float().add_(weight)
             if weight.dtype == torch.bfloat16:
                 # Rounding to the nearest would drop every small change. Rounding by chance keeps them on average.
@@ -70,6 +71,8 @@ class FrozenLayers:
         """The `_Group` that was last called, its input, and each of its layers' outputs."""
         self.plan: _Plan | None = None
         self._known: dict[str, dict[int, int]] | None = None
+        self.noted = Counter[_Group]()
+        """The tokens that each has noted. One that misses a pass, as in latent attention, stays behind for good."""
         self._adapted = [part for part in model.modules() if hasattr(part, "lora_B")]
         siblings = defaultdict(list)
         for name, linear in _linear_layers(model).items():
@@ -108,7 +111,7 @@ class FrozenLayers:
 
     @contextmanager
     def remembering(self) -> Iterator[None]:
-        self._known = defaultdict(dict)
+        self._known, self.noted = defaultdict(dict), Counter()
         try:
             yield
         finally:
@@ -131,6 +134,7 @@ class FrozenLayers:
             yield
         except BaseException:
             known.clear()  # the later layers have not noted the fresh tokens
+            self.noted.clear()
             raise
         finally:
             self.plan = None
@@ -182,7 +186,7 @@ class _Group:
         if place and owner.last[0] is self and owner.last[1] is given:
             return owner.last[2][place]
         rows = given.reshape(-1, given.shape[-1])
-        if plan is None or len(plan.slots) != len(rows):
+        if plan is None or len(plan.slots) != len(rows) or owner.noted[self] < (plan.start or 0):
             output = self._product(rows)
         elif plan.start is None:
             output = self._product(rows.index_select(0, plan.fresh)).index_select(0, plan.slots)
@@ -192,7 +196,7 @@ class _Group:
                 notes = self._notes[plan.calls[self]] = torch.empty(owner.room, sum(self.sizes), dtype=self._dtype)
             if count := len(plan.fresh):
                 notes[plan.start : plan.start + count] = self._product(rows.index_select(0, plan.fresh))
-            output = notes.index_select(0, plan.slots)
+            output, owner.noted[self] = notes.index_select(0, plan.slots), plan.start + count
         output = output.view(*given.shape[:-1], -1)
         if len(self.sizes) == 1:
             return output
