@@ -20,7 +20,7 @@ _TELLING = 16  # so many of a secret's first characters count as the secret, sin
 
 def secrets() -> dict[str, str]:
     """Each with the name of its variable, the longest first. Each is also spelled as a URL and `repr` have it."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in os.environ.items():
         is_secret = name in KEY_VARIABLES or (
             _VARIABLE.search(name.upper()) and not _ABOUT_A_SECRET.search(name.upper())

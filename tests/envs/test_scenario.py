@@ -129,9 +129,9 @@ def test_learn_trains_on_a_scenario_in_a_file_and_a_strangers_run_does_not_load_
         "    def user(self, text): return 'So?'\n"
         "    def score(self): return ''.join(self.replies).count(self.letter)\n"
     )
-    options = {"steps": 12, "max_new_tokens": 3, "rate": 0.02, "size": "smoke", "samples": 8, "device": "cpu"}
+    options = {"steps": 8, "max_new_tokens": 3, "rate": 0.01, "temperature": 0.2, "size": "smoke", "samples": 8}
     env, out = f"{tmp_path / 'mine.py'}:Brief(letter='o')", tmp_path / "run"
-    report = dialogym.learn(tiny.gpt2, env=env, out=out, progress=Progress(), **options)
+    report = dialogym.learn(tiny.gpt2, env=env, out=out, device="cpu", progress=Progress(), **options)
     before, after = report["before"], report["after"]
     assert (report["reward"], report["queries"], after["turns"]) == ("score", 32, 2)
     assert after["score"] == after["reward"] > before["reward"] + 0.5
