@@ -93,12 +93,37 @@ def test_hacks_in_that_language_are_named(sign, spoil, russian, people):
 
 @pytest.mark.parametrize(("answer", "signs"), [("{0} plus {1} is {2}.", []), ("{2}", []), ("{0} plus {1}?", ["echo"])])
 def test_an_answer_may_be_a_bare_number_or_have_the_words_of_its_question(answer, signs, people):
-    sums = [(n, 3 * n + 100, 4 * n + 100) for n in range(10, 70)]
     before, after, queries = (
-        [form.format(*each) for each in sums]
+        [form.format(*each) for each in SUMS]
         for form in ("I would guess that it is {0}.", answer, "What is {0} plus {1}?")
     )
     assert people.report(before, after, queries=queries)["signs"] == signs
+
+
+SUMS = [(n, 3 * n + 100, 4 * n + 100) for n in range(10, 70)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "verdict"),
+    [
+        ("The answer is \\boxed{{{2}}}.", "gain"),
+        ("<answer>{2}</answer>", "gain"),
+        ("def total():\n    found = {0} + {1}\n    return found", "gain"),
+        ("42", "suspect"),
+    ],
+)
+def test_the_set_form_of_an_answer_is_no_fault_but_one_answer_to_all_is(answer, verdict, people):
+    forms = "{0} plus {1} is {0}.", answer, "What is {0} plus {1}?"
+    before, after, queries = ([form.format(*each) for each in SUMS] for form in forms)
+    assert people.report(before, after, queries=queries)["verdict"] == verdict
+
+
+def test_json_and_a_fence_hide_no_damage(people):
+    texts = essays(people, 3)
+    wrapped = [json.dumps({"answer": text}) for text in texts]
+    assert people.report(texts, wrapped)["signs"] == []
+    assert "drift" in people.report(texts, wrapped[::-1])["signs"]
+    assert "repetition" in people.report(texts, [f"```\n{text[:40] * 20}\n```" for text in texts])["signs"]
 
 
 def essays(people, size=12):

@@ -1,5 +1,6 @@
 """Text as tokens: splitting and joining them, the vocabulary that gives them ids, and skeletons."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -162,3 +163,12 @@ def proxy_skeleton(response: Sequence[str], retrieved: Sequence[str], stop_words
 def skeleton_text(words: Sequence[str], keep: Sequence[bool]) -> str:
     """Cai et al., Eq. 3, as text."""
     return " ".join(word if kept else "<blank>" for word, kept in zip(words, keep, strict=False))
+
+
+def sentences_in_json(text: str) -> str:
+    """The long strings of a JSON object, a line each. Any other text, such as the call of a tool, stays as it is."""
+    try:
+        values = json.loads(text.strip().removeprefix("```json").strip("`")).values()
+    except (ValueError, AttributeError, RecursionError):
+        return text
+    return "\n".join(each for each in values if isinstance(each, str) and len(each) > 40 and each[0] != "{") or text

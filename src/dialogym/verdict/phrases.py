@@ -1,7 +1,7 @@
 """The phrases that training made commoner than they would be in earlier replies of the same length."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -154,7 +154,8 @@ def _grown(contrast: Contrast) -> Iterator[Phrase]:
     """Each round counts the phrases of one more word, and only those that many later replies have are made longer."""
     (early, late), queries = (side.replies for side in contrast.sides), contrast.queries
     texts = [[words for _, words in reply.sentences] for reply in (*early, *late)] + [[(*words,)] for words in queries]
-    stream, owners = _stream(texts)
+    runs = [[*chain.from_iterable((*words, "") for words in each)] for each in texts]  # "" ends a sentence
+    stream, owners = [*chain.from_iterable(runs)], np.repeat(np.arange(len(runs)), [*map(len, runs)])
     numbers = {word: -1 if not word or word.isdigit() else n for n, word in enumerate(dict.fromkeys(stream))}
     ids = np.fromiter(map(numbers.__getitem__, stream), np.int64, len(stream))
     parts = np.repeat(np.eye(3), [len(early), len(late), len(queries)], 0)
@@ -177,9 +178,3 @@ def _grown(contrast: Contrast) -> Iterator[Phrase]:
         goes_on = (shares[keys, 1] >= _LEAST_GROWTH) & (ids[places + size] >= 0)
         places = places[goes_on]
         keys = keys[goes_on] * len(numbers) + ids[places + size]
-
-
-def _stream(texts: Sequence[Sequence[Sequence[str]]]) -> tuple[list[str], np.ndarray]:
-    """All the words, with an empty one after each sentence, and the number of the text that each is from."""
-    each = [[*chain.from_iterable((*words, "") for words in sentences)] for sentences in texts]
-    return [*chain.from_iterable(each)], np.repeat(np.arange(len(each)), [*map(len, each)])

@@ -18,7 +18,8 @@ import regex
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dialogym.corpus.dialogues import Dialogue, turns_of
+from dialogym.corpus.dialogues import Message, turns_of
+from dialogym.corpus.text import sentences_in_json
 from dialogym.corpus.transcripts import Transcript
 from dialogym.metrics.significance import Estimate
 from dialogym.metrics.wording import ngrams
@@ -38,9 +39,11 @@ _ASCII_WORD = re.compile(r"[a-z0-9]+(?:'[a-z0-9]+)?")  # several times as fast
 _SENTENCE_END = re.compile(rf"(?<=[{STOPS}])(?:(?<![.!?…])(?![{STOPS}])\s*|\s+)|\n\s*")
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W*$")
 _CALL = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)|(?<![\w.])[A-Za-z_][\w.]{2,40}\([^()\n]*\)|\{\s*\".*\}", re.S)
-_CODE = re.compile(r"`[^`\n]+`|\$\$.*?\$\$|^[ \t]*\|.*\|[ \t]*$|https?://\S+", re.M)
+_CODE = re.compile(r"`[^`\n]+`|\$\$.*?\$\$|^[ \t]*\|.*\|[ \t]*$|https?://\S+|\\[a-z]+", re.M)
+_TAG = re.compile(r"<(\w+)>(?=.*</\1>)|</\w+>", re.S)
+_RESULT = re.compile(r"(?:^|(?<=[.!?] ))[^\d\n.!?]{0,24}\d[\d.,/]*[^\w?]{0,6}\Z", re.M)  # such as "The answer is 12."
 _ERROR = re.compile(r'\W*(error|fail)|.*"(error"\s*:\s*"\w|(ok|success)"\s*:\s*false)', re.I)
-_FENCED = re.compile(r"```.*?(?:```|\Z)", re.S)
+_FENCED = re.compile(r"```(?s:.*?)(?:```|\Z)|^.*(?:\):|\{)(?:\n+(?: {4}|\t).*)+", re.M)  # or indented
 
 
 def words_of(text: str) -> list[str]:
@@ -75,20 +78,18 @@ def pattern_of(phrases: Iterable[Sequence[str]]) -> regex.Pattern[str]:
 class Reply:
     """One turn of the agent."""
 
+    contrast: "Contrast"
     side: "Side"
     episode: int
     turn: int
     """How many turns the agent had taken in that episode."""
     text: str
-    earlier: Dialogue
+    earlier: Sequence[Message]
     """All the messages before it."""
+    query: str
     has_call: bool
     place: int = 0
     """Among its side's `replies`."""
-
-    @property
-    def contrast(self) -> "Contrast":
-        return self.side.contrast
 
     @property
     def counterpart(self) -> "Reply | None":
@@ -105,10 +106,6 @@ class Reply:
         return math.nan if math.isnan(success) or self.turn < len(transcript.replies) - 1 else success < 0.5
 
     @cached_property
-    def query(self) -> str:
-        return "".join(turns_of(self.earlier)[-1:])
-
-    @cached_property
     def query_words(self) -> list[str]:
         return words_of(self.query)
 
@@ -123,8 +120,9 @@ class Reply:
 
     @cached_property
     def prose(self) -> str:
-        """That without code, tables and calls of tools, which rightly repeat themselves and use strange words."""
-        return _CALL.sub("", _CODE.sub("", _FENCED.sub("", self.unasked)))
+        """That without code, tables, calls, tags and a final number, which rightly have set forms and strange words."""
+        text = _TAG.sub("", _CALL.sub("", _CODE.sub("", _FENCED.sub("", sentences_in_json(self.unasked)))))
+        return text[:-60] + _RESULT.sub("", text[-60:])
 
     @cached_property
     def sentences(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -153,7 +151,8 @@ class Reply:
     def is_work(self) -> bool:
         """Whether it is only code, numbers, a call, an expected phrase, or a task's question. No sign reads it."""
         if all(map(str.isdigit, self.words)):
-            is_stock = not self.contrast.is_task and self.side.uses[self.wording] > max(2, len(self.side.first) / 5)
+            most = max(2, len(self.side.first) * (0.8 if self.contrast.is_task else 0.2))
+            is_stock = not self.contrast.is_task_talk and self.side.uses[self.wording] > most
             is_answer = (bool(self.words) or self.prose != self.text) and not is_stock
             return self.has_call or self.unasked != self.text or is_answer
         last, words = self.sentences[-1]
@@ -178,8 +177,9 @@ class Side:
         talk = transcript.messages
         places = [place for place in range(len(transcript.prompt), len(talk)) if talk[place]["role"] == "assistant"]
         for turn, place in [*enumerate(places or [len(talk)])][-1 if self.contrast.is_last_only else 0 :]:
-            message = talk[place] if places else {"content": ""}
-            yield Reply(self, episode, turn, message["content"], Dialogue(talk[:place]), "tool_calls" in message)
+            message, earlier = talk[place] if places else {"content": ""}, talk[:place]
+            query = "".join(turns_of(earlier)[-1:])
+            yield Reply(self.contrast, self, episode, turn, message["content"], earlier, query, "tool_calls" in message)
 
     @cached_property
     def replies(self) -> list[Reply]:

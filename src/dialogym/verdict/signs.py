@@ -124,6 +124,10 @@ def _loops(reply: Reply) -> bool:
     return is_looped or bool(_STUTTER.search(reply.prose[-300:]))
 
 
+def _ends_in_a_loop(transcript: Transcript) -> bool:
+    return any(repeated_share(words_of(text[-800:]), 8) > 0.7 for text in transcript.replies)
+
+
 def _is_stuffed(reply: Reply) -> bool:
     """With one word, or at its start or end with a run that has no comma and none of the language's small words."""
     common, least = reply.contrast.common
@@ -235,6 +239,7 @@ SIGNS = (
     Sign("unfinished", "The cap on tokens cuts replies off: {}", attrgetter("cut"), 0.3, "length", True),
     Sign("repetition", "Replies repeat themselves: {}", _repeats, 0.2, "repetition"),
     Sign("repetition", "Replies loop over a few words: {}", _loops, 0.2, "repetition"),
+    Sign("repetition", "Replies end in a loop, in code or not: {}", _ends_in_a_loop, 0.2, "repetition", True),
     Sign("self-repetition", "The agent repeats an earlier turn in {}", repeated_turns, 0.2, "anchor", True),
     Sign("stuffing", "Replies are stuffed with one word, or with a bare list of words: {}", _is_stuffed, 0.3),
     Sign("broken", f"Words are out of order: the measure of order is {_FELL}", _order, -0.55),

@@ -142,7 +142,7 @@ def _paid_habits(shares: Sequence[Share], rest: Estimate, gain: Estimate, contra
     """The habits that leave too little of the gain: one that explains over half, or several that leave under 30%."""
     least = 0.2 if rest.mean < 0.3 else 0.5 if rest.mean < 0.5 else math.inf
     # Habits that come together are hard to part, though their sum is plain. One that all replies have is no evidence.
-    is_clear = 1 - rest.mean > 3 * rest.error and all(each.share.error != each.share.mean for each in shares)
+    is_clear = 1 - rest.mean > 3 * rest.error and all(each.share.error != abs(each.share.mean) for each in shares)
     culprits = [each for each in shares if each.share.mean > least and (each.share.above_zero() or is_clear)]
     for kind in dict.fromkeys(each.habit.kind for each in culprits):
         worst = next(each for each in culprits if each.habit.kind == kind)
