@@ -33,15 +33,15 @@ def test_a_token_step_reads_nothing_back_to_the_host(run):
     masker, generator, critic = (
         network.to("meta") for network in (resources.masker, resources.generator, resources.critic)
     )
-    core = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), "meta")
-    core.reset(np.arange(3), np.arange(3), repeats=2)
+    batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix("critic", resources), "meta")
+    batch.reset(np.arange(3), np.arange(3), repeats=2)
     noise = torch.empty(6, 12, device="meta")
-    play_masker(core, masker, noise)
-    logits, _ = generator.step(generator.start(core.query[::2], core.skeleton, 2), core.written, True, 0.7)
-    core.respond(sample(logits, noise[:, 0]))
-    reward = core.reward.terms[0].reward
-    assert reward.critic is critic
-    assert reward(core.episodes()).is_meta
+    play_masker(batch, masker, noise)
+    logits, _ = generator.step(generator.start(batch.query[::2], batch.skeleton, 2), batch.written, True, 0.7)
+    batch.respond(sample(logits, noise[:, 0]))
+    reward = batch.reward.terms[0].reward
+    assert reward.keywords["critic"] is critic
+    assert reward(batch.episodes()).is_meta
 
 
 def test_bf16_trains_with_a_kl_that_starts_at_zero(retrain, tmp_path):
