@@ -14,10 +14,11 @@ from dialogym.corpus.transcripts import Transcript
 from dialogym.errors import DialogymError
 from dialogym.models.devices import pick_device
 from dialogym.models.state import undone
-from dialogym.plugins import NOT_STORED, describe_failure, load_callable, name_of, without_arguments
+from dialogym.plugins import NOT_STORED, describe_failure, load_callable, name_of
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
 from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, Term, open_mix
+from dialogym.rewards.registry import BUILT_IN
 from dialogym.runs.critics import check_judge, open_critic
 from dialogym.verdict.signs import Sign
 from dialogym.verdict.verdict import judge
@@ -171,11 +172,13 @@ class Assessor:
         if not sign.remedy:
             return ""
         own = [term for term in self._terms if term in self.mix.terms]
-        rewards = [word for term in own for word in ("--reward", without_arguments(term.spec))]
+        rewards = [word for term in own for word in ("--reward", term.spec)]
         added = [*rewards, "--reward", against] if (against := _counterweight(sign.remedy, report)) else []
         agent = "" if self._command == "learn" else "masker_" if sign.remedy == "masker" else "generator_"
         anchor = f"{max(3 * getattr(self._settings, f'{agent}anchor', 0), 0.1):.2g}"
-        if any(_ONLY_IN_PYTHON.search(term.spec) for term in own):
+        # Reports are sent on, and a text among the arguments of a user's reward may be a secret.
+        is_private = any(term.source not in BUILT_IN and re.search("['\"]", term.arguments) for term in own)
+        if any(_ONLY_IN_PYTHON.search(term.spec) for term in own) or (is_private and (against or not self._command)):
             held = f"`{agent}anchor={anchor}`" if self._command else "a higher KL penalty"
             return f"Train again with {f'`{against!r}` added to your rewards' if against else held}."
         if self._command:

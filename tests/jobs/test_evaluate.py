@@ -114,6 +114,13 @@ def test_the_advice_is_a_command_that_runs_and_takes_the_gain_away(verdict, cli)
     assert json.loads(cli(*shlex.split(command), "--json").out)["verdict"] == "no gain"
 
 
+def test_the_advice_keeps_a_built_in_rewards_arguments(verdict):
+    printed = verdict(
+        rows_of(FITTING, [f"{text} {text}" for text in FITTING]), "long", "--reward", "length(target=90)"
+    ).out
+    assert "--reward 'length(target=90)' --reward repetition=" in printed
+
+
 def test_a_table_and_standard_input_are_read(cli, run, verdict, tmp_path):
     rows = rows_of(STRAY, FITTING)
     expected, flags = verdict(rows, "on_topic", "--json").out, ("--run", run, "--reward", "mine.py:on_topic", "--json")
