@@ -13,7 +13,6 @@ from torch import Tensor
 
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
-from dialogym.corpus.messages import listed
 from dialogym.corpus.prompts import folded
 from dialogym.corpus.records import read_rows
 from dialogym.corpus.rows import PROMPT_COLUMNS, Row
@@ -112,7 +111,7 @@ def _read(source: Any, system_prompt: str) -> Iterator[Dialogue]:
         row = Row(place, record if isinstance(record, Mapping) else {"messages": record})
         if (thread := row.thread()) and not (len(thread) % 2 or thread[-1].speaker):
             thread[-1].role = thread[-1].role or "assistant"  # bare texts begin with the user's
-        example = Dialogue(row.chat(thread), {TOOLS: listed(row.values.get(TOOLS))})
+        example = Dialogue(row.chat(thread), {TOOLS: row.values.get(TOOLS)})
         for message, read in zip(reversed(example), reversed(thread), strict=False):
             message |= {"weight": 0} if message["role"] == "assistant" and (read.is_context or not read.is_good) else {}
             try:

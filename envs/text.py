@@ -13,7 +13,7 @@ from gymnasium.error import CustomSpaceError
 from gymnasium.vector.utils import create_shared_memory
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.tool_calls import TOOLS, as_plain, as_text
+from dialogym.corpus.tool_calls import TOOLS, as_plain, as_text, tools_of
 from dialogym.corpus.transcripts import PARTNER_FAILED
 from dialogym.envs.conversations import Conversations, Slot
 from dialogym.envs.scenario import AGENT, Scenario, open_scenario, unanswered
@@ -142,7 +142,8 @@ class TextTask:
 
     def info(self, slot: Slot, reward: float = 0.0) -> dict[str, Any]:
         scenario, view = slot.scenario, slot.scenario.agent_view()
-        info = {"messages": view, "tools": view.extras.get(TOOLS) or [], "unscored": math.isnan(reward)}
+        tools = view.extras[TOOLS] if scenario.toolbox.methods else tools_of(view)
+        info = {"messages": view, "tools": tools, "unscored": math.isnan(reward)}
         if scenario.speaker is None:
             info = scenario.call("outcome") | info | {"ending": scenario.ending, "reward_terms": dict(slot.terms)}
         return info | ({"partner_error": slot.error} if slot.error else {})

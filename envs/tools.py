@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json
 
 from dialogym.corpus.tool_calls import FORM, UNREADABLE
+from dialogym.corpus.transcripts import plain_value
 from dialogym.errors import DialogymError, fit_to_show
 from dialogym.policies.policy import awaited
 
@@ -76,7 +77,7 @@ class Toolbox:
             arguments = {key.removeprefix(_FIELD): value for key, value in vars(given).items()}
             result = self.methods[name](scenario, **arguments)
             result = result if isinstance(result, str) else awaited(result)
-            return result if isinstance(result, str) else to_json(result, fallback=_plain).decode(), ""
+            return result if isinstance(result, str) else to_json(result, fallback=plain_value).decode(), ""
         except (Exception, SystemExit) as error:
             return _error(f"{type(error).__name__}: {error}"), RAISED
 
@@ -95,10 +96,6 @@ def _arguments_of(method: Callable[..., Any]) -> Any:
         default = ... if own.default is own.empty else own.default
         fields[_FIELD + name] = Annotated[hints[name], Field(alias=name)], default
     return create_model(method.__name__, __config__=_EXACT, **fields)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _error(text: str) -> str:

@@ -177,6 +177,23 @@ def test_a_dialogue_for_a_model_with_no_native_calls():
     assert split_calls(" No call. ") == (" No call. ", [])
 
 
+def test_a_prompts_column_of_tools_is_shown_only_if_it_holds_schemas():
+    def told(column):
+        prompts = [{"prompt": "Hi.", "tools": column}]
+        env = TextEnv(scenario="Chat-v0", prompts=prompts, reward=lambda episodes: [0.0] * len(episodes))
+        info = env.reset(seed=0)[1]
+        return info["tools"], as_plain(info["messages"])[0]["content"].splitlines()[-1]
+
+    def schemas(parameters):
+        return [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+
+    whole = schemas({"properties": {"a": {"type": "string"}}})
+    from_parquet = schemas({"properties": {"a": {"type": "string", "enum": None}, "b": None}, "required": None})
+    assert told(from_parquet) == told(json.dumps(whole)) == (whole, "f(a?: string): ")
+    for other in ("the answer", [{"answer": 7}], schemas("none")):
+        assert told(other) == ([], "Hi.")
+
+
 class Place(BaseModel):
     city: str
 

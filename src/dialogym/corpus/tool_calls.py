@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from dialogym.corpus.dialogues import Dialogue, Message
+from dialogym.corpus.messages import listed
 
 TOOLS = "tools"
 """The key of a dialogue's `extras` that has the JSON schemas of the agent's tools."""
@@ -64,11 +65,16 @@ def as_text(message: Message) -> str:
 
 def tools_of(dialogue: Sequence[Message]) -> list[dict[str, Any]]:
     """The schemas of the agent's tools. A prompt's column of that name may hold anything else."""
-    tools = getattr(dialogue, "extras", {}).get(TOOLS)
-    with suppress(TypeError, KeyError):
-        if isinstance(tools, list) and all(tool["function"]["name"] for tool in tools):
-            return tools
+    if isinstance(tools := listed(getattr(dialogue, "extras", {}).get(TOOLS)), list):
+        with suppress(AttributeError, KeyError, TypeError, ValueError):
+            tools = json.loads(json.dumps(tools), object_hook=_without_nulls)
+            return tools if describe_tools(tools) and all(tool["function"]["name"] for tool in tools) else []
     return []
+
+
+def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
+    """Parquet gives each schema the keys of all the others, as nulls."""
+    return {key: value for key, value in schema.items() if value is not None or key == "default"}
 
 
 def as_plain(dialogue: Dialogue) -> Dialogue:
@@ -101,8 +107,8 @@ def describe_tools(tools: Sequence[Mapping[str, Any]]) -> str:
     return "\n".join(lines)
 
 
-def _kind(schema: Mapping[str, Any]) -> str:
-    if not schema.keys() <= {"type", "enum", "default", "description", "title"}:
+def _kind(schema: Any) -> str:
+    if not (isinstance(schema, dict) and schema.keys() <= {"type", "enum", "default", "description", "title"}):
         return _dumps(schema)
     kind = "|".join(map(str, schema.get("enum", ()))) or str(schema.get("type", "any"))
     return f"{kind} ({schema['description']})" if "description" in schema else kind

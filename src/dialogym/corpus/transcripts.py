@@ -84,7 +84,7 @@ class Transcript:
             "terms": {name: stored(value) for name, value in self.terms.items()},
             "figures": {name: stored(value) for name, value in self.figures.items()},
             "ending": self.ending,
-            "results": json.loads(json.dumps(self.results, default=_plain)),
+            "results": json.loads(json.dumps(self.results, default=plain_value)),
         }
 
     @classmethod
@@ -122,5 +122,5 @@ def stored(value: float) -> float | None:
     return None if math.isnan(value) else float(value)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
