@@ -15,7 +15,6 @@ from dialogym.errors import DialogymError
 
 T = TypeVar("T")
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
-DIFFICULTIES = (1, 2, 3)
 _ARTICLE = re.compile(r" an? (?=([aeiouAEIOU])?)")
 
 
@@ -26,7 +25,7 @@ class RuleBased(Scenario):
     """For each of the two users, the ways in which it says each thing."""
 
     def __init__(self, difficulty: int = 2) -> None:
-        if isinstance(difficulty, bool) or difficulty not in DIFFICULTIES:
+        if isinstance(difficulty, bool) or difficulty not in (1, 2, 3):
             raise DialogymError(f"difficulty must be 1, 2 or 3, not {difficulty!r:.60}.")
         self.difficulty = int(difficulty)
 

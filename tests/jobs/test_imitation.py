@@ -1,6 +1,7 @@
 """`learn --imitate`, and the sweep of `learn`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -148,6 +149,13 @@ def test_a_stopped_imitation_resumes_without_its_source(learn, imitated, tmp_pat
     assert torch.equal(weights(resumed), weights(imitated))
     assert resumed | {"run": ""} == imitated | {"run": ""}
     assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_someone_elses_run_does_not_name_the_teacher(imitated, cli, tmp_path):
+    config = Path(shutil.copytree(imitated["run"], tmp_path / "theirs"), "config.toml")
+    config.write_text(config.read_text().replace('"<list>"', '"teacher.py:reply"'))
+    for arguments in (("--resume", "--out", config.parent), ("--config", config), ("--continue-from", config.parent)):
+        assert "teacher.py:reply. There is no record" in cli("learn", *arguments).error
 
 
 def test_references_get_a_hint_and_teach_what_a_policy_or_smaller_passes_do(learn, imitated):

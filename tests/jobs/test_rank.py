@@ -99,6 +99,28 @@ def test_a_stopped_ranking_goes_on_to_the_same_result(tmp_path, monkeypatch):
         dialogym.rank(stopping, resume=True, **options)
 
 
+def test_two_objects_of_one_class_are_both_ranked(tmp_path):
+    agents = [dialogym.open_agent(name, "Booking-v0") for name in ("novice", "expert")]
+    ranked = dialogym.rank(*agents, episodes=8, out=tmp_path / "a", **BOOKING)["policies"]
+    assert [(name.partition(":")[2], own["reward"] == 1) for name, own in ranked.items()] == [
+        ("Script#2", True),
+        ("Script", False),
+    ]
+
+
+def test_someone_elses_ranking_runs_no_code_and_writes_through_no_link(cli, monkeypatch, tmp_path):
+    Path("agent.py").write_text("reply = lambda dialogues: ['Hi.'] * len(dialogues)")
+    assert cli("rank", "agent.py:reply", "--env", "Guess-v0", "--episodes", 2, "--out", "a").status == 0
+    monkeypatch.setattr("platformdirs.user_state_dir", lambda _: tmp_path / "another user")
+    assert "--trust-code" in cli("rank", "--resume", "--out", "a").error
+    Path("mine").write_text("kept")
+    Path("a/ranking.png").unlink()
+    Path("a/ranking.png").symlink_to(Path("mine").resolve())
+    next(Path("a/episodes").iterdir()).write_text("{}\n3\n")
+    assert cli("rank", "--resume", "--out", "a", "--trust-code").status == 0 and Path("mine").read_bytes() == b"kept"
+    assert "is a ranking, and has no agent" in cli("rank", "a", "--env", "Guess-v0").error
+
+
 @pytest.mark.parametrize(
     ("arguments", "text", "message"),
     [

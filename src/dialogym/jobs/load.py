@@ -73,6 +73,8 @@ def load(
             if str(error).startswith("Cannot download") and not os.path.exists(run):
                 error.args = (f"There is no folder {run}. {error}",)  # it may be a mistyped run, and no model's name
             raise
+    if folder.command == "rank":
+        raise DialogymError(f"{run} is a ranking, and has no agent. Its episodes are in {folder.path / 'episodes'}.")
     if folder.command == "learn":
         return load_learned(folder.path, stage, **settings)
     for name in _OF_CHAT_MODELS & settings.keys():

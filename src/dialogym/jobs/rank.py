@@ -42,10 +42,12 @@ def rank(*policies: Any, progress: Progress | None = None, **options: Any) -> di
     """Do what the `rank` command does, and return `ranking.json` with the run's folder under `"run"`.
 
     A policy, the `partner` and a reward may be objects, `prompts` a list, and `env` a subclass of `Scenario`. The other
-    keywords are `out`, `resume`, `config` and the fields of `RankSettings`.
+    keywords are `out`, `resume`, `config` and the fields of `RankSettings`. Objects of one class are numbered, as `#2`.
     """
     names = [str(each) if isinstance(each, str | os.PathLike) else spec_of(each) for each in policies]
-    objects = {name: each for name, each in zip(names, policies, strict=True) if not isinstance(each, os.PathLike)}
+    places = [n for n, each in enumerate(policies) if not isinstance(each, str | os.PathLike)]
+    names = [f"{name}#{n + 1}" if n in places and name in names[:n] else name for n, name in enumerate(names)]
+    objects = {names[n]: policies[n] for n in places}
     with launch("rank", options | {"policies": names or None}, progress) as start:
         settings: RankSettings = start.settings(RankSettings)
         _check(settings)
@@ -58,8 +60,7 @@ def rank(*policies: Any, progress: Progress | None = None, **options: Any) -> di
             raise DialogymError(f"The scenarios have changed since {mark.parent} was started. Choose another --out.")
         files = {name: start.folder.path / "episodes" / f"{file_stem(name)}.jsonl" for name in settings.policies}
         episodes |= {name: _finished(files[name]) for name in played}
-        left = [name for name in played if contest and contest.left(episodes[name])]
-        openers = {name: contest.opener(objects.get(name, name)) for name in left if contest}
+        openers = {n: contest.opener(objects.get(n, n)) for n in played if contest and contest.left(episodes[n])}
         start.begin(settings, lambda path: write_manifest(path / mark.name, "rank", FORMAT_VERSION, scenarios=digest))
         for name, rows in episodes.items():
             _store(files[name], rows)
@@ -70,7 +71,8 @@ def rank(*policies: Any, progress: Progress | None = None, **options: Any) -> di
         for name, figures in result["policies"].items():
             figures["file"] = files[name].relative_to(start.folder.path).as_posix()
         write_json(start.folder.path / "ranking.json", result)
-        (start.folder.path / "ranking.png").write_bytes(png(ranking_plot(result)))
+        (plot := start.folder.path / "ranking.png").unlink(missing_ok=True)  # in someone's folder, it may be a link
+        plot.write_bytes(png(ranking_plot(result)))
         return result | {"run": str(start.folder.path)}
 
 
@@ -170,9 +172,9 @@ def _finished(file: Path) -> list[Row]:
     """What a stopped run has stored, without the episodes that failed or a line that is only half written."""
     rows = []
     for line in file.read_bytes().splitlines() if file.exists() else ():
-        with suppress(ValueError):
-            rows.append(json.loads(line))
-    return [row for row in rows if not row["error"]]
+        with suppress(ValueError, TypeError, KeyError):
+            rows += [] if (row := json.loads(line))["error"] else [row]
+    return rows
 
 
 def _store(file: Path, rows: Sequence[Row], append: bool = False) -> None:

@@ -1,16 +1,17 @@
 """The figures of policies that have played the same scenarios, each scenario in one trial or more."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import combinations
 from math import comb, inf
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from dialogym.metrics.significance import Estimate
 
 Episode = Mapping[str, Any]
 """It has `task_id`, `reward` and `success`. Either of the last two may be None, and `error` says why if one failed."""
+T = TypeVar("T")
 _MOST_K = 64
 
 
@@ -19,7 +20,7 @@ def ranking(episodes: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
 
     Every scenario weighs the same, and errors are over scenarios, since the trials of one are not independent.
     """
-    rewards = {name: _means(_by_scenario(own, "reward")) for name, own in episodes.items()}
+    rewards = {name: _by_scenario(own, "reward", fmean) for name, own in episodes.items()}
     order = sorted(episodes, key=lambda name: -fmean(rewards[name].values()) if rewards[name] else inf)
     differences = []
     for first, second in combinations(order, 2):
@@ -29,18 +30,17 @@ def ranking(episodes: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
     return {"policies": policies, "differences": differences}
 
 
-def pass_chances(successes: Iterable[Sequence[bool]]) -> list[float]:
+def pass_chances(counts: Collection[tuple[int, int]]) -> list[float]:
     """pass^k (Yao et al., 2024) for k = 1, 2, …: the chance that k trials of a scenario all succeed.
 
     A scenario with c successes in n trials gives C(c, k) / C(n, k), which is unbiased. It counts only for k up to n.
     """
-    counts = [(sum(trials), len(trials)) for trials in successes]
     most = min(max((n for _, n in counts), default=0), _MOST_K)
     return [fmean(comb(c, k) / comb(n, k) for c, n in counts if n >= k) for k in range(1, most + 1)]
 
 
 def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
-    chances = pass_chances([value >= 1 for value in own] for own in _by_scenario(episodes, "success").values())
+    chances = pass_chances(_by_scenario(episodes, "success", lambda own: (sum(n >= 1 for n in own), len(own))).values())
     scored = [each for each in episodes if each["reward"] is not None]
     errors = [str(each["error"]) for each in episodes if each["reward"] is None and each.get("error")]
     return {
@@ -54,16 +54,12 @@ def _figures(episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def _by_scenario(episodes: Iterable[Episode], figure: str) -> dict[str, list[float]]:
+def _by_scenario(episodes: Iterable[Episode], figure: str, summary: Callable[[list[float]], T]) -> dict[str, T]:
     values = defaultdict(list)
     for episode in episodes:
         if episode["reward"] is not None and episode[figure] is not None:
             values[str(episode["task_id"])].append(episode[figure])
-    return values
-
-
-def _means(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    return {task: fmean(own) for task, own in values.items()}
+    return {task: summary(own) for task, own in values.items()}
 
 
 def _estimate(name: str, values: Sequence[float]) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dialogym.plugins import without_arguments
-from dialogym.reports.summary import Table, number
+from dialogym.reports.summary import Table, number, with_error
 from dialogym.reports.terminal import one_line
 
 
@@ -15,8 +15,9 @@ def ranking_tables(ranking: Mapping[str, Any]) -> list[Table]:
     """The rewards, and with several trials pass^k for the first few k and the last."""
     policies = ranking["policies"]
     best, most = next(iter(policies)), max(len(each["pass"]) for each in policies.values())
-    behind = {each["second"]: _figure(each, "lead") for each in ranking["differences"] if each["first"] == best}
-    columns = {"reward": [_figure(each, "reward") for each in policies.values()]}
+    leads = (each for each in ranking["differences"] if each["first"] == best)
+    behind = {each["second"]: with_error(each["lead"], each["error"], sign="") for each in leads}
+    columns = {"reward": [with_error(each["reward"], each["error"], sign="") for each in policies.values()]}
     columns |= {"behind": [behind.get(name, "") for name in policies]} if behind else {}
     columns |= {"success": [number(each["success"]) for each in policies.values()]} if most else {}
     for count in ("episodes", "unscored", "failed"):
@@ -28,10 +29,6 @@ def ranking_tables(ranking: Mapping[str, Any]) -> list[Table]:
     rows = [[name, *map(number, map(dict(enumerate(each["pass"], 1)).get, ks))] for name, each in policies.items()]
     passes = Table("The chance that k trials of a scenario all succeed", ["", *(f"pass^{k}" for k in ks)], rows)
     return [rewards, passes] if most > 1 else [rewards]
-
-
-def _figure(row: Mapping[str, Any], name: str) -> str:
-    return number(row[name]) + ("" if row["error"] is None else f" ± {row['error']:.3f}")
 
 
 def ranking_plot(ranking: Mapping[str, Any]) -> Figure:
