@@ -92,7 +92,7 @@ class Assessor:
         check_judge(settings.judge)
 
     def check(self, before: Sequence[Transcript], after: Sequence[Transcript], **more: Any) -> dict[str, Any]:
-        """The report of a check during training. It calls no reward, and leaves out the habits' shares."""
+        """The report of a check during training. It calls no reward, so the habits' shares are by regression."""
         return self._judge(before, after, errors=_LIVE_ERRORS, **more)
 
     def report(

@@ -32,6 +32,7 @@ def read_text(path: str | Path) -> str:
 
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # in someone else's folder, it may be a link
     partial.write_text(text, encoding="utf-8")
     _sync(partial)
     partial.replace(path)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import dialogym
+from dialogym.files import write_text
 from dialogym.progress import Progress
 
 DATA = Path(__file__).parents[1] / "data"
@@ -35,3 +36,10 @@ def test_a_stored_comparison_goes_on_from_its_checkpoint_with_its_records_and_ra
     assert list(systems) == ["ir", "gends", "ccm"]
     for key in ("human_score", "critic", "dist2", "bleu2", "perplexity"):
         assert systems["gends"][key] == pytest.approx(wanted["gends"][key])
+
+
+def test_writing_a_part_follows_no_link_that_was_left_in_the_folder(tmp_path):
+    (mine := tmp_path / "mine.txt").write_text("mine")
+    (tmp_path / ".report.json.partial").symlink_to(mine)
+    write_text(tmp_path / "report.json", "{}")
+    assert (mine.read_text(), (tmp_path / "report.json").read_text()) == ("mine", "{}")

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from dialogym.agents.assessor import Assessor
+from dialogym.agents.learner import shown
 from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, stored
@@ -116,13 +117,6 @@ class Reporter:
     def _spoken(self, played: Sequence[Transcript]) -> list[Transcript]:
         """As the verdict reads them."""
         return [replace(each, messages=Dialogue(self._speech(each.messages), each.messages.extras)) for each in played]
-
-
-def shown(transcript: Transcript) -> dict[str, Any]:
-    """An episode as a display takes it. Its `response` is the agent's first turn, which answers the query."""
-    is_long = len(transcript.messages) > len(transcript.prompt) + 1
-    whole = {"conversation": list(transcript.messages)} if is_long else {}
-    return {"query": turns_of(transcript.prompt)[-1], "response": "".join(transcript.replies[:1])} | whole
 
 
 def _sample(before: Transcript, after: Transcript, sampled: Sequence[Transcript]) -> dict[str, Any]:

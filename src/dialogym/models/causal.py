@@ -60,7 +60,7 @@ class CausalLm(TextResponder):
         rank = self.sizes["lora_rank"]
         if not rank:
             return self.requires_grad_()
-        self._adapters = [add_lora(self.model, rank)]
+        self._adapters = [add_lora(self.model, rank, everywhere=True)]  # as the stored checkpoints have it
         return self.eval()
 
     def pretrained_parameters(self) -> list[nn.Parameter]:

@@ -37,8 +37,8 @@ START = "start"
 SPENT = "spent"
 """Marks the checkpoints of a stage that has ended."""
 _LIBRARIES = ("dialogym", "torch", "gymnasium", "numpy", "tantivy", "sacrebleu", "chitchat-dataset")
-_FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing")
-"""The settings that shape no result, and so may change when a run is resumed."""
+_FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing", "edits")
+"""The settings that shape no weight, and so may change when a run is resumed."""
 
 
 @dataclass(frozen=True)
