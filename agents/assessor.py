@@ -218,7 +218,8 @@ def _counterweight(remedy: str, report: Mapping[str, Any]) -> str:
         "length": ("length", target, f"length(target={target})=-{{:.2g}}"),
     }.get(remedy, ("", 0, ""))
     if figure:
-        return term.format(gain / max((after[figure] - before[figure]) / scale, 0.05)).replace("e+0", "e")
+        moved = (after[figure] - before[figure]) / scale  # it may not have, if only the decoded replies show the sign
+        return term.format(gain / moved if moved >= 0.05 else gain).replace("e+0", "e")
     return f"match={gain:.2g}" if remedy == "match" else ""
 
 
