@@ -4,8 +4,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 import numpy as np
@@ -25,6 +23,7 @@ from dialogym.envs.rollout import check_partner, rollout
 from dialogym.errors import DialogymError
 from dialogym.models.devices import is_out_of_memory, seed_stage
 from dialogym.models.fitting import Batches
+from dialogym.models.tokens import shared_length
 from dialogym.models.turns import Trainable
 from dialogym.runs.checkpoints import Stateful
 
@@ -194,8 +193,7 @@ class Learner:
         def added(row: int, last: list[int]) -> tuple[int, list[int]]:
             count = 0
             for ids in (turn.prompt + turn.ids for turn in played[row].turns):
-                shared = takewhile(bool, map(eq, last, ids))
-                count, last = count + len(ids) - sum(shared), ids
+                count, last = count + len(ids) - shared_length(last, ids), ids
             return count, last
 
         batch, tokens, last = list[int](), 0, list[int]()

@@ -14,7 +14,7 @@ from dialogym.corpus.retrieval import Neighbours
 from dialogym.corpus.text import END, PAD, UNK, skeleton_text, tokenize
 from dialogym.errors import DialogymError
 from dialogym.models.cascade import Masker
-from dialogym.models.decoding import sample, search
+from dialogym.models.decoding import DROP_EVERY, sample, search
 from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.lstm_steps import Stepper, for_decoding
 from dialogym.models.network import Responder, State
@@ -235,9 +235,8 @@ class CascadeBatch:
         )
 
 
-# Dropping finished rows saves work, but a GPU has to be waited for to learn which they are.
-# `Stepper.follow` counts on the CPU's dropping them at once.
-_DROP_EVERY = {"cpu": 1, "cuda": 8}
+# `Stepper.follow` counts on the CPU's dropping finished rows at once.
+_DROP_EVERY = {"cpu": 1, "cuda": DROP_EVERY}
 
 
 def choose_mask(logits: Tensor, noise: Tensor | None) -> Tensor:

@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy, deepcopy
 from functools import cached_property, partial
-from itertools import takewhile
 from typing import Any, ClassVar
 
 import gymnasium
@@ -13,7 +12,7 @@ import numpy as np
 
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue, Message, as_dialogue, swapped
 from dialogym.corpus.prompts import read_prompts
-from dialogym.corpus.tool_calls import TOOLS, split_calls, without_calls
+from dialogym.corpus.tool_calls import TOOLS, last_results, split_calls, without_calls
 from dialogym.envs import full_id
 from dialogym.envs.tools import MALFORMED, RAISED, Toolbox, toolbox_of
 from dialogym.errors import DialogymError
@@ -344,8 +343,7 @@ def unanswered(messages: Sequence[Message]) -> str:
     """What a player must answer: the other side's last turn, or the results of its own calls, a line for each."""
     if messages[-1]["role"] == "user":
         return messages[-1]["content"]
-    results = [*takewhile(lambda message: message["role"] == "tool", reversed(messages))]
-    return "\n".join(message["content"] for message in reversed(results))
+    return "\n".join(message["content"] for message in last_results(messages))
 
 
 def _copied(message: Message) -> Message:

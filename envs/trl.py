@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.dialogues import Dialogue, Message
+from dialogym.corpus.tool_calls import last_results
 from dialogym.corpus.transcripts import Transcript, Turn, by_name, stored
 from dialogym.envs.rollout import Player, rollout
 from dialogym.envs.text import TextTask
@@ -118,7 +118,7 @@ class _TrlPlayer(Player):
 
 def _marked(dialogue: Dialogue) -> Dialogue:
     """A stand-in for the agent's last turn, which ends with a mark, and then the answer to that turn."""
-    results = [*takewhile(lambda message: message["role"] == "tool", reversed(dialogue))][::-1]
+    results = last_results(dialogue)
     turn: Message = {"role": "assistant", "content": _MARK}
     if results:
         *calls, last = dialogue[-len(results) - 1]["tool_calls"]

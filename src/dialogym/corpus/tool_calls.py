@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from dialogym.corpus.dialogues import Dialogue, Message
@@ -112,6 +112,11 @@ def _kind(schema: Any) -> str:
         return _dumps(schema)
     kind = "|".join(map(str, schema.get("enum", ()))) or str(schema.get("type", "any"))
     return f"{kind} ({schema['description']})" if "description" in schema else kind
+
+
+def last_results(messages: Sequence[Message]) -> list[Message]:
+    """The tools' messages that a dialogue ends with, in order."""
+    return [*takewhile(lambda message: message["role"] == "tool", reversed(messages))][::-1]
 
 
 def without_calls(messages: Iterable[Message]) -> list[Message]:

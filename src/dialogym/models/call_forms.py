@@ -4,11 +4,11 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 from dialogym.corpus.dialogues import Message
 from dialogym.corpus.tool_calls import FORM, as_text, call_text, split_calls
+from dialogym.models.tokens import shared_length
 
 Tools = Sequence[Mapping[str, Any]]
 _ARGUMENTS = {"city": "12", "days": 3}
@@ -38,7 +38,7 @@ class CallForm:
         if not all(mark in texts[2] for mark in ("~system~", "~tool~", "~result~")):
             return
         prompt, whole = (self._encode(text) for text in texts[:2])
-        shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(prompt, whole, strict=False))])
+        shared = shared_length(prompt, whole)
         written = tokenizer.decode(whole[shared:])
         if split_calls(written)[1] != _CALLS:
             self._reader = getattr(tokenizer, "response_template", None) or _reader_in_trl(tokenizer)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +29,7 @@ from dialogym.models.network import BANNED
 from dialogym.models.packing import PackedReading, Reader, Watcher, alike_groups
 from dialogym.models.quantized import replacing
 from dialogym.models.templates import Template
+from dialogym.models.tokens import shared_length
 from dialogym.models.turns import Trainable
 
 _BATCH = 64
@@ -160,7 +160,7 @@ class ChatModel(Trainable):
         """Its last message as this model would have to write it, up to the token that ends a turn."""
         template, text = self.template, as_text(dialogue[-1])
         prompt, whole = template.prompt(Dialogue(dialogue[:-1], dialogue.extras)), template.prompt(dialogue)
-        shared = sum(takewhile(bool, map(eq, prompt, whole)))
+        shared = shared_length(prompt, whole)
         ids, ends = whole[shared:], template.ends
         end = next((index for index in ids if index in ends), ends[0])
         if shared < len(prompt):  # the template writes a past turn otherwise, as one that opens a thought does

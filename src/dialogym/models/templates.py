@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from datetime import date
-from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,6 +12,7 @@ from dialogym.corpus.tool_calls import TOOLS, as_plain, tools_of
 from dialogym.errors import DialogymError
 from dialogym.models.call_forms import CallForm
 from dialogym.models.language import end_tokens, special_tokens, token_count
+from dialogym.models.tokens import shared_length
 
 TRANSCRIPT = (
     "{{ start }}{% for message in messages %}"
@@ -68,8 +68,7 @@ class Template:
         whole = render(self.tokenizer, [*asked, answer], False, self.keywords).rpartition("~a~")[2]
         before, found, after = whole.partition("~b~")
         ids = self._encode(before) if found else []
-        shared = takewhile(lambda pair: pair[0] == pair[1], zip(self._encode(prompt), ids, strict=False))
-        return ids[len(list(shared)) :], self._encode(after)
+        return ids[shared_length(self._encode(prompt), ids) :], self._encode(after)
 
     def prompt(self, dialogue: Sequence[Message]) -> list[int]:
         return self._encode(self.rendered(dialogue))

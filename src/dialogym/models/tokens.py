@@ -1,6 +1,8 @@
 """Batches of token ids. A batch is int64 [rows, width], with `PAD` after each row's tokens."""
 
 from collections.abc import Sequence
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 import torch
@@ -59,3 +61,8 @@ def occurs_in(ids: Tensor, other: Tensor) -> Tensor:
 def first_occurrences(ids: Tensor) -> Tensor:
     """True where a row has a token for the first time, so that the row can be read as a set."""
     return ~(ids[:, :, None] == ids[:, None, :]).tril(-1).any(-1) & (ids != PAD)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many ids both begin with."""
+    return sum(takewhile(bool, map(eq, first, second)))
