@@ -221,6 +221,8 @@ class ChatModel(Trainable):
                         break
                     live, chosen, ended = live[going], chosen[going], ended[going]
                     reading.select(going)
+                    if self._turns <= 1 and isinstance(reading, PackedReading):  # no later turn will need them
+                        reading.forget_others()
                 features = reading.extend(chosen)
         return ids, chances
 

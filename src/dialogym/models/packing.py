@@ -1,5 +1,6 @@
 """Running a causal transformer on many sequences: packed into trees, with no padding, or as the model pads them."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -17,6 +18,7 @@ from dialogym.models.tokens import pad
 _ROW = 640
 """Tokens in a packed row. Each attends to its whole row, so attention costs more in longer ones."""
 _DOUBLING_ROW = 2000  # about the length at which attention costs as much as all the rest
+_SPARE_COLUMNS = 64
 Watcher = Callable[[list[int]], AbstractContextManager[Any]]
 """Surrounds each packed pass through the model, and is given the `keys` of its tokens."""
 
@@ -53,6 +55,9 @@ class Trees:
                 nodes.append((token, position + 1, ancestors | 1 << column, hash((key, token))))
             columns.append(after := column)
         return columns
+
+    def keep(self, rows: Sequence[int]) -> None:
+        self._children, self._nodes = [self._children[row] for row in rows], [self._nodes[row] for row in rows]
 
     def key(self, row: int, column: int) -> int:
         return self._nodes[row][column][3]
@@ -126,7 +131,7 @@ class PackedReading:
 
     def __init__(self, model: Any, growth: int = 0, watcher: Watcher = nullcontext) -> None:
         """`growth` is how many tokens each sequence is expected to gain in all, for choosing the number of rows."""
-        self._model, self._growth, self._watcher, self._cache = model, growth, watcher, library().DynamicCache()
+        self._model, self._growth, self._watcher, self._cache = model, growth, watcher, _growing_cache()
         self._trees, self._features, self._tips = Trees(0), list[Tensor](), list[tuple[int, int]]()
         self.keys: list[int] = []
         """Those of the tokens whose features were last given."""
@@ -147,6 +152,16 @@ class PackedReading:
     def select(self, kept: Tensor) -> None:
         """Go on with these of the last call's sequences. One may be named twice."""
         self._tips = [self._tips[place] for place in kept.tolist()]
+
+    def forget_others(self) -> None:
+        """Drop the rows in which no sequence goes on, once those are a quarter of all. Attention reads every row."""
+        rows = sorted({row for row, _ in self._tips})
+        if len(rows) <= 0.75 * len(self._features[0]):
+            kept = torch.tensor(rows, device=self._model.device)
+            self._trees.keep(rows)
+            self._cache.batch_select_indices(kept)
+            self._features = [*torch.stack(self._features)[:, kept]]
+            self._tips = [(rows.index(row), column) for row, column in self._tips]
 
     def extend(self, tokens: Tensor) -> Tensor:
         """Give each sequence one more token."""
@@ -178,6 +193,34 @@ class PackedReading:
                 use_cache=cache is not None,
                 **{cache_argument(self._model): cache},
             )[0]
+
+
+def _growing_cache() -> Any:
+    """transformers' own copies all keys and values for each new token, which is most of a long reply's cost."""
+    cache = library().DynamicCache()
+    cache.layer_class_to_replicate = _growing_layer()
+    return cache
+
+
+@functools.cache
+def _growing_layer() -> type:
+    def appended(old: Tensor, new: Tensor) -> Tensor:
+        """`old` is the first columns of a larger tensor, while that has room."""
+        known, whole = old.shape[-2] if old.numel() else 0, old._base
+        size = known + new.shape[-2]
+        if whole is None or whole.shape[-2] < size:
+            whole = new.new_empty(*new.shape[:-2], size + _SPARE_COLUMNS, new.shape[-1])
+            whole[..., :known, :] = old if known else 0
+        whole[..., known:size, :] = new
+        return whole[..., :size, :]
+
+    def update(layer: Any, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not layer.is_initialized:
+            layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = appended(layer.keys, keys), appended(layer.values, values)
+        return layer.keys, layer.values
+
+    return type("GrowingLayer", (library().DynamicLayer,), {"update": update})
 
 
 @contextmanager
