@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.tool_calls import call_text, split_calls
+from dialogym.corpus.tool_calls import UNREADABLE, call_text, split_calls
 from dialogym.envs.text import TextEnv
 from dialogym.models.templates import Template
 
@@ -18,7 +18,7 @@ SEARCH = call_text("search", {"area": "north"})
 BOOK = {"name": "12", "day": "Friday", "people": 4}
 XML = "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in BOOK.items())
 FAMILIES = {  # the special tokens, of which the first ends a turn, and the call as the model writes it
-    "smollm2": (CHATML, call_text("book", BOOK)),
+    "smollm2": (CHATML, 'book(name="12", day="Friday", people=4)'),
     "gemma3": (["<end_of_turn>", "<start_of_turn>"], call_text("book", BOOK)),
     "qwen3": ([*CHATML, "<tool_call>", "</tool_call>"], call_text("book", BOOK)),
     "qwen3_5_nothink": (CHATML, f"<tool_call>\n<function=book>\n{XML}</function>\n</tool_call>"),
@@ -59,6 +59,23 @@ def test_a_model_is_shown_its_tools_and_their_results_and_its_call_is_read(tiny,
     words, (call,) = split_calls(template.split(template.prompt(dialogue), ids)[1])
     assert (words, call["function"]) == ("", {"name": "book", "arguments": json.dumps(BOOK)})
     assert template.split(template.prompt(dialogue), template.tokenizer.encode("Tea?" + special[0]))[1] == "Tea?"
+
+
+def read(template, written):
+    words, calls = split_calls(template.split([], template.tokenizer.encode(written))[1])
+    return words, [(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls]
+
+
+def test_a_model_with_no_form_of_its_own_is_shown_calls_as_it_may_write_them(tiny):
+    template, given = template_of(tiny, "smollm2"), {"food": 'a="b") (c\n', "area": [1, {"d": None}], "price": True}
+    text = template.rendered(after(f"Wait. {call_text('search', given)}{call_text('book', {})}"))
+    written = text.split("assistant\n")[1].partition("<|im_end|>")[0]
+    assert "tool_call" not in text and read(template, written) == ("Wait.", [("search", given), ("book", {})])
+    for words in ("print(x=1)", 'I will search(food="thai")'):
+        assert read(template, words) == (words, [])
+    for broken in ("search(thai)", 'book(name="A", day="Friday", people=1'):
+        assert [name for name, _ in read(template, broken)[1]] == [UNREADABLE]
+    assert call_text("search", {"a b": 1}) in template.rendered(after(call_text("search", {"a b": 1})))
 
 
 def test_a_turn_that_the_template_refuses_is_told_in_plain_words(tiny):

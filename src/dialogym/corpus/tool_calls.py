@@ -77,7 +77,7 @@ def _without_nulls(schema: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in schema.items() if value is not None or key == "default"}
 
 
-def as_plain(dialogue: Dialogue) -> Dialogue:
+def as_plain(dialogue: Dialogue, form: str = FORM) -> Dialogue:
     """For a model with no native tool calls: the system message tells the tools, and results are the user's turns."""
     plain = Dialogue(extras=dialogue.extras)
     for is_result, messages in groupby(dialogue, lambda message: message["role"] == "tool"):
@@ -88,13 +88,13 @@ def as_plain(dialogue: Dialogue) -> Dialogue:
     if tools := tools_of(plain):
         del plain.extras[TOOLS]
         system = f"{plain.pop(0)['content']}\n" if plain and plain[0]["role"] == "system" else ""
-        plain.insert(0, {"role": "system", "content": system + describe_tools(tools)})
+        plain.insert(0, {"role": "system", "content": system + describe_tools(tools, form)})
     return plain
 
 
-def describe_tools(tools: Sequence[Mapping[str, Any]]) -> str:
+def describe_tools(tools: Sequence[Mapping[str, Any]], form: str = FORM) -> str:
     """A line for each tool, which is far shorter than its schema."""
-    lines = [f"Call a tool as {FORM}"]
+    lines = [f"Call a tool as {form}"]
     for function in (tool["function"] for tool in tools):
         schema = function.get("parameters") or {}
         named = f"; where {_dumps(schema['$defs'])}" if "$defs" in schema else ""

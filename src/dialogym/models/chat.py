@@ -165,7 +165,8 @@ class ChatModel(Trainable):
         end = next((index for index in ids if index in ends), ends[0])
         if shared < len(prompt):  # the template writes a past turn otherwise, as one that opens a thought does
             ids = template.up_to_reply(prompt, [])[len(prompt) :]
-            ids += template.tokenizer(text, add_special_tokens=False)["input_ids"]
+            own = as_text(template.spelled(dialogue[-1], tools_of(dialogue)))
+            ids += template.tokenizer(own, add_special_tokens=False)["input_ids"]
         ids = [index for index in takewhile(lambda index: index not in ends, ids) if index not in template.banned]
         return Turn(prompt, [*ids, end], [], text)
 
@@ -200,9 +201,7 @@ class ChatModel(Trainable):
         is_end = torch.zeros(self.template.size, dtype=torch.bool, device=device)
         is_end[self.template.ends] = True
         ids, chances, ended = torch.zeros_like(points, dtype=torch.long), torch.ones_like(points), live < 0
-        # Between two of its turns, the partner says about as much.
-        growth = max(2 * self._turns - 1, 1) * most
-        reading = self._reader.reading(max(map(len, prompts)) + most, growth, self._watcher("body"))
+        reading = self._reader.reading(max(map(len, prompts)) + most, most, self._watcher("body"))
         if self._turns and not self._most_rows and isinstance(reading, PackedReading):
             reading = self._kept = self._kept or reading
         with self._computing():

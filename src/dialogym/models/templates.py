@@ -8,9 +8,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from dialogym.corpus.dialogues import TAGS, Dialogue, Message, closing_tag, split_thought
-from dialogym.corpus.tool_calls import TOOLS, as_plain, tools_of
+from dialogym.corpus.tool_calls import FORM, TOOLS, as_plain, tools_of
 from dialogym.errors import DialogymError
-from dialogym.models.call_forms import CallForm
+from dialogym.models.call_forms import SHORT, CallForm, shortened
 from dialogym.models.language import end_tokens, special_tokens, token_count
 from dialogym.models.tokens import shared_length
 
@@ -81,8 +81,13 @@ class Template:
         # A template that knows nothing of calls would drop them without a word.
         has_calls = any("tool_calls" in message for message in messages)
         if tools or (has_calls and "tool_calls" not in str(self.tokenizer.chat_template)):
-            messages = as_plain(Dialogue(messages, {TOOLS: tools}))
+            spelled = Dialogue((self.spelled(message, tools) for message in messages), {TOOLS: tools})
+            messages = as_plain(spelled, FORM if self._calls and self._calls.is_native else SHORT)
         return render(self.tokenizer, messages, True, self.keywords)
+
+    def spelled(self, message: Message, tools: list[dict[str, Any]]) -> Message:
+        """With any calls in the short form, if the model is told its tools in that."""
+        return shortened(message) if tools and not self._use(tools).is_native else message
 
     def _as_text(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -108,7 +113,9 @@ class Template:
         """The reasoning and the reply in what a model wrote after a prompt, which may have opened the thought."""
         parts = split_thought(self._written(prompt_ids, ids))
         thought, reply = (self._names.sub(self._unless_mark, part).strip() for part in parts)
-        return thought, (self._calls and self._calls.read(prompt_ids, ids, self._tools)) or reply
+        if self._calls:
+            reply = self._calls.read(prompt_ids, ids, self._tools) or self._calls.expanded(reply)
+        return thought, reply
 
     def up_to_reply(self, prompt_ids: list[int], ids: list[int]) -> list[int]:
         """The prompt and all of `ids` that comes before the reply. A thought that they leave open is closed."""
