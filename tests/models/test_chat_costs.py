@@ -90,6 +90,37 @@ def test_the_gradients_pass_recalls_what_sampling_worked_out_unless_there_was_no
         assert found.tolist() == pytest.approx(sampled, abs=1e-5 if is_recalled or precision == "fp32" else 0.1)
 
 
+def test_notes_that_fill_up_are_still_recalled(tiny):
+    policy, spent = ChatModel.open(tiny.llama, "cpu", "fp32", 8, 1.0, lora_rank=2), []
+    for policy.frozen.room in (0, 40):
+        with policy.remembering(), torch.no_grad():
+            turns, before = policy.sample(DIALOGUES, range(6)), policy.frozen.operations
+            found = policy.rescore(turns)[0]
+        spent.append(policy.frozen.operations - before)
+        assert found.tolist() == pytest.approx([p for turn in turns for p in turn.log_probabilities], abs=1e-4)
+    assert 0 < spent[1] < spent[0]
+
+
+def test_a_later_turn_attends_only_to_the_talks_that_go_on(tiny):
+    policy, sizes = ChatModel.open(tiny.llama, "cpu", "fp32", 8, 1.0), []
+    policy.model.base_model.register_forward_pre_hook(
+        lambda _, __, given: sizes.append(given["attention_mask"].shape), with_kwargs=True
+    )
+    talks = [as_dialogue(f"Tea, number {number}?") for number in range(40)]
+    later = [as_dialogue([talk[0]["content"], "Yes", "Milk?"]) for talk in talks]
+    with policy.playing(3):
+        policy.sample(talks, range(40))
+        found = policy.sample(later[::-2], range(20))
+        sizes.clear()
+        (last,) = policy.sample([as_dialogue([*later[-1], *as_dialogue(["No", "Sugar?"])])], [0])
+        unrelated = policy.tokens([[5, 6, 7]], [0], 3)[1]
+    assert torch.allclose(unrelated, policy.tokens([[5, 6, 7]], [0], 3)[1])
+    assert (sizes[0][0], sizes[0][3]) == (1, len(last.prompt))
+    assert sizes[0][2] < len(last.prompt)
+    wanted = [p for turn in (*found, last) for p in turn.log_probabilities]
+    assert policy.rescore([*found, last])[0].tolist() == pytest.approx(wanted, abs=1e-4)
+
+
 def test_sampling_that_runs_out_of_memory_goes_on_in_halves_with_the_same_replies(tiny):
     policy, sizes, room = ChatModel.open(tiny.llama, "cpu", "fp32", 8, 1.0, lora_rank=2), [], 2
     wanted, tokens = policy.sample(DIALOGUES, range(6)), policy.tokens

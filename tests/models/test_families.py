@@ -64,7 +64,9 @@ def own_log_probabilities(model, prompt, ids, banned=(), temperature=1.0):
 def test_a_chat_model_samples_and_scores_as_its_own_forward_pass(tiny, family):
     model, tokenizer = made(tiny, family, TEMPLATE)
     policy = ChatModel(model, tokenizer, max_new_tokens=12, temperature=0.8)
-    turns = policy.sample([as_dialogue(text) for text in (LONG, "Tea?") for _ in range(16)], range(32))
+    with policy.playing(2):
+        turns = policy.sample([as_dialogue(text) for text in (LONG, "Tea?") for _ in range(16)], range(32))
+        turns += policy.sample([as_dialogue([text, "Yes", "Milk?"]) for text in ("Tea?", LONG) * 4], range(8))
     checked = turns[3::7]
     wanted = torch.cat([own_log_probabilities(model, t.prompt, t.ids, policy.template.banned, 0.8) for t in checked])
     assert torch.allclose(torch.tensor([p for turn in checked for p in turn.log_probabilities]), wanted, atol=2e-4)

@@ -120,16 +120,17 @@ class FrozenLayers:
     @contextmanager
     def watching(self, part: str, keys: list[int]) -> Iterator[None]:
         """Surrounds a pass through one `part` of the model. Each key stands for a token, with all those before it."""
-        known = self._known[part] if self._known is not None and self.has_lora else None
-        fresh = {key: place for place, key in enumerate(keys) if key not in (known or ())}
-        if known is None or len(known) + len(fresh) > self.room:
-            known, start, fresh = {}, None, {key: place for place, key in enumerate(keys)}
-        else:
-            start = len(known)
-        known |= {key: slot for slot, key in enumerate(fresh, len(known))}
-        if keys and (start is not None or len(fresh) < len(keys)):
-            places = torch.tensor([*fresh.values()], dtype=torch.long)
+        known, room = (self._known[part], self.room) if self._known is not None and self.has_lora else ({}, 0)
+        start, fresh = len(known), {key: place for place, key in enumerate(keys) if key not in known}
+        places = torch.tensor([*fresh.values()], dtype=torch.long)
+        if keys and start + len(fresh) <= room:
+            known |= {key: slot for slot, key in enumerate(fresh, start)}
             self.plan = _Plan(places, torch.tensor([known[key] for key in keys]), start, Counter())
+        elif len(fresh) < len(keys):
+            recalled = {key: known[key] for key in keys if key in known}
+            slots = {key: slot for slot, key in enumerate([*recalled, *fresh])}
+            old = torch.tensor([*recalled.values()], dtype=torch.long)
+            self.plan = _Plan(places, torch.tensor([slots[key] for key in keys]), start, Counter(), old)
         try:
             yield
         except BaseException:
@@ -144,11 +145,13 @@ class _Plan(NamedTuple):
     fresh: Tensor
     """The tokens of the pass that have to be worked out."""
     slots: Tensor
-    """Where each token's output lies: in the notes, or without them among the fresh ones."""
-    start: int | None
-    """Where the fresh ones go in the notes."""
+    """Where each token's output lies: in the notes, or else among those that are `recalled` and then the fresh."""
+    start: int
+    """How many tokens the notes have. The fresh ones go after those."""
     calls: Counter["_Group"]
     """A few models use a layer twice in a pass."""
+    recalled: Tensor | None = None
+    """Only where the fresh ones are not noted, as for want of room: the notes that the pass uses."""
 
 
 class _Group:
@@ -186,10 +189,14 @@ class _Group:
         if place and owner.last[0] is self and owner.last[1] is given:
             return owner.last[2][place]
         rows = given.reshape(-1, given.shape[-1])
-        if plan is None or len(plan.slots) != len(rows) or owner.noted[self] < (plan.start or 0):
+        if plan is None or len(plan.slots) != len(rows) or owner.noted[self] < plan.start:
             output = self._product(rows)
-        elif plan.start is None:
-            output = self._product(rows.index_select(0, plan.fresh)).index_select(0, plan.slots)
+        elif plan.recalled is not None:
+            plan.calls[self] += 1
+            output = self._product(rows.index_select(0, plan.fresh))
+            if len(plan.recalled):
+                output = torch.cat([self._notes[plan.calls[self]].index_select(0, plan.recalled), output])
+            output = output.index_select(0, plan.slots)
         else:
             plan.calls[self] += 1
             if (notes := self._notes.get(plan.calls[self])) is None:

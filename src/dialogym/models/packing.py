@@ -62,17 +62,9 @@ class Trees:
     def key(self, row: int, column: int) -> int:
         return self._nodes[row][column][3]
 
-    def best_row(self, tokens: Sequence[int]) -> int:
-        """The row that has most of `tokens` already."""
-
-        def known(row: int) -> int:
-            after = -1
-            for place, token in enumerate(tokens):
-                if (after := self._children[row].get((after, token), -1)) < 0:
-                    return place
-            return len(tokens)
-
-        return max(range(len(self._nodes)), key=known)
+    def places(self) -> dict[int, tuple[int, int]]:
+        """For each key, a row and a column that have it."""
+        return {node[3]: (row, column) for row, nodes in enumerate(self._nodes) for column, node in enumerate(nodes)}
 
     def take(self, device: torch.device) -> Packed:
         """What was added since the last time. A row is padded with copies of its first token."""
@@ -137,17 +129,32 @@ class PackedReading:
         """Those of the tokens whose features were last given."""
 
     def start(self, prompts: Sequence[list[int]], group: int = 0) -> Tensor:
-        """The features [prompts, width] of the next token of each. What earlier calls have read is reused.
+        """The features [prompts, width] of the next token of each. What the last call has read is reused.
 
         Each `group` prompts in a row are kept together, or by default those that are the same.
         """
-        if self._features:
-            rows = [*map(self._trees.best_row, prompts)]
-            return self._read([(row, self._trees.add(row, ids)[-1]) for row, ids in zip(rows, prompts, strict=True)])
         most = max(_ROW // max(self._growth, 1), 1)
         runs = _split(prompts, group) if group else [list(same) for _, same in groupby(prompts)]
+        earlier = self._trees.places()
         self._trees, places = planted([part for run in runs for part in _split(run, most)], self._growth)
+        known = [sum(self._trees.key(row, column) in earlier for column in own) for row, own in places if earlier]
+        if known and all(known):
+            self._trees = Trees(1 + max(row for row, _ in places))
+            for (row, _), ids, count in zip(places, prompts, known, strict=True):
+                self._trees.add(row, ids[:count])
+            self._carry_over(earlier, self._trees.take(self._model.device))
+            places = [(row, self._trees.add(row, ids)) for (row, _), ids in zip(places, prompts, strict=True)]
+        else:
+            self._cache.layers, self._features = [], []
         return self._read([(row, columns[-1]) for row, columns in places])
+
+    def _carry_over(self, earlier: dict[int, tuple[int, int]], kept: Packed) -> None:
+        """Move what was read of `kept` to its new places. Later tokens would pay for any padding and finished talks."""
+        row, column = kept.ids.new_tensor([earlier[key] for key in kept.keys]).T.unflatten(1, kept.ids.shape)
+        for layer in self._cache.layers:
+            parts = (part[row, :, column] for part in (layer.keys, layer.values))
+            layer.keys, layer.values = (part.transpose(1, 2).clone() for part in parts)
+        self._features = [*torch.stack(self._features, 1)[row, column].unbind(1)]
 
     def select(self, kept: Tensor) -> None:
         """Go on with these of the last call's sequences. One may be named twice."""
