@@ -29,13 +29,14 @@ def main(argv: Sequence[str] | None) -> None:
     parser.add_argument(
         "--only",
         nargs="+",
-        choices=(*_PARTS, "trl", "grpo", "scale", "verdicts", "skeletons"),
+        choices=(*_PARTS, "trl", "grpo", "scale", "verdicts", "skeletons", "camrest"),
         help="the parts to measure",
     )
     parser.add_argument(
         "--pairs", type=int, metavar="N", help="for the part scale, which runs only when named (default: 1,000,000)"
     )
-    parser.add_argument("--model", help=f"for the part grpo, which runs only when named (default: {_MODEL})")
+    parser.add_argument("--model", help=f"for grpo and camrest, which run only when named (default: {_MODEL})")
+    parser.add_argument("--camrest", metavar="FILE", help="CamRest676's data.zip; --model is then any Booking agent")
     parser.add_argument("--steps", type=int, metavar="N", help="of each side in the part grpo (default: 20)")
     parser.add_argument("--replies", metavar="DIR", help="for the part verdicts: real assistants' replies to judge too")
     parser.add_argument("--against", metavar="REVISION", help="of this git clone, whose learn joins the part grpo")
@@ -57,11 +58,14 @@ def main(argv: Sequence[str] | None) -> None:
         raise DialogymError("--steps must be 2 or more, since the first is not timed.")
     if (revision := options.pop("against", "")) and "grpo" not in (parts or ()):
         raise DialogymError("--against goes with --only grpo.")
+    if bool(people := options.pop("camrest", "")) != ("camrest" in (parts or ())):
+        raise DialogymError("--only camrest and --camrest FILE go together.")
     if pairs < 2000:
         raise DialogymError("--pairs must be 2,000 or more.")
 
     from dialogym.agents.settings import LearnSettings
-    from dialogym.benchmarks import arithmetic, race, scale, skeletons, speed, verdicts
+    from dialogym.benchmarks import arithmetic, camrest, race, scale, skeletons, speed, verdicts
+    from dialogym.envs.rollout import open_agent
     from dialogym.runs.resources import Resources
 
     with display() as progress:
@@ -92,6 +96,7 @@ def main(argv: Sequence[str] | None) -> None:
             "scale": lambda: scale.measure(pairs, progress),
             "verdicts": lambda: verdicts.measure(replies, progress, smoke),
             "skeletons": lambda: skeletons.measure(resources, progress),
+            "camrest": lambda: camrest.measure(open_agent(chat.model, "Booking-v0", chat.device), people, progress),
             "trl": lambda: race.against_rloo(resources, steps // 4, progress),
         }
         results: dict[str, Any] = {"device": str(resources.device), "slots": slots}
@@ -149,6 +154,8 @@ def _print(results: Mapping[str, Any]) -> None:
 
         for table in tables(found):
             print_table(table)
+    if searches := results.get("camrest"):
+        _say("In {dialogues} of people's dialogues, the search is right in {right:.1%} ± {error:.1%}.", searches)
     if shares := results.get("profile"):
         rows = [(name, f"{share:.0%}") for name, share in shares.items()]
         print_table(Table("Where our trainer's time goes", ("", "share"), rows))
