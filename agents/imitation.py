@@ -192,7 +192,8 @@ def imitate(
 
     policy.temperature, policy.checkpointing = 1.0, settings.checkpointing
     draws = Batches(np.zeros(len(learned)), _BATCH, seed_stage(settings.seed, "imitate"))
-    best = Best(every=max(min(settings.imitation_steps // 10, len(learned) // _BATCH), 1))
+    apart = max(settings.imitation_steps // 10, len(checked) // 2)  # so that checks take an eighth of the time at most
+    best = Best(every=max(min(apart, len(learned) // _BATCH), 1))
     fit(
         policy, lambda: loss_of([learned[number] for number in next(draws)]), draws,
         stage="Imitate", steps=settings.imitation_steps, rate=settings.imitation_rate, clip_norm=1.0, weight_decay=0.0,

@@ -88,6 +88,7 @@ class Guess(RuleBased):
 
     system = "Find the user's item. Ask about one trait at a time, as few as you can. Then name the item."
     wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
+    steps_in_an_hour = 45
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)

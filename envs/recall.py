@@ -82,6 +82,7 @@ class Recall(RuleBased):
 
     system = "Take note of the details that the user gives. When asked, repeat them all, as they now stand."
     wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
+    steps_in_an_hour = 60
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)

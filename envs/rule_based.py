@@ -16,6 +16,11 @@ from dialogym.errors import DialogymError
 T = TypeVar("T")
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 _ARTICLE = re.compile(r" an? (?=([aeiouAEIOU])?)")
+_IN_AN_HOUR = {
+    "imitation_steps": 32, "batch": 4, "samples": 4, "micro_batch": 4, "anchor": 0.0, "test_queries": 50,
+    "test_episodes": 50, "check_queries": 16,
+}  # fmt: skip
+"""For a model of 135M weights on two cores. The score is hard to cheat, and an anchor would take one more pass."""
 
 
 class RuleBased(Scenario):
@@ -23,11 +28,16 @@ class RuleBased(Scenario):
 
     wordings: ClassVar[Mapping[str, Mapping[str, Sequence[str]]]]
     """For each of the two users, the ways in which it says each thing."""
+    steps_in_an_hour = 24  # of reinforcement learning; a task with shorter episodes has more
 
     def __init__(self, difficulty: int = 2) -> None:
         if isinstance(difficulty, bool) or difficulty not in (1, 2, 3):
             raise DialogymError(f"difficulty must be 1, 2 or 3, not {difficulty!r:.60}.")
         self.difficulty = int(difficulty)
+
+    def presets(self, size: str, has_data: bool) -> dict[str, Any]:
+        own = _IN_AN_HOUR | {"steps": self.steps_in_an_hour} if size == "small" else {}
+        return super().presets(size, has_data) | own
 
     def begin(self, prompt: Dialogue, seed: int, turns: int) -> None:
         self.chance = random.Random(seed)

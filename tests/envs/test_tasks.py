@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.tool_calls import call_text
 from dialogym.envs import booking, guess, recall
 from dialogym.envs.rule_based import DAYS
@@ -165,6 +166,13 @@ def test_the_score_holds_when_a_policy_plays_the_user(name):
 def test_bad_arguments(arguments, message):
     with pytest.raises(DialogymError, match=message):
         TextEnv(scenario="Booking-v0", **arguments)
+
+
+@every_task
+def test_only_the_small_size_is_cut_down_to_an_hour(name):
+    small, paper = (LearnSettings.resolve({"size": s}, task(name)[1].presets(s, False)) for s in ("small", "paper"))
+    assert (small.anchor, small.test_queries, small.reward) == (0, 50, ["score"])
+    assert paper.anchor > 0 and paper.steps > 10 * small.steps
 
 
 def test_an_id_takes_arguments():
