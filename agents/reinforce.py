@@ -18,6 +18,7 @@ from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
 from dialogym.agents.cascade import Agents, Run, save_trained, starting_agents
 from dialogym.agents.estimators import DRAWS, PolicyTerms, Recording, is_worthwhile, mask_terms, token_terms
+from dialogym.agents.lessons import teach
 from dialogym.agents.pretrained import trainable_copy
 from dialogym.agents.pretraining import rehearsal
 from dialogym.corpus.corpus import Corpus
@@ -56,14 +57,15 @@ def reinforce(run: Run) -> None:
     judged_by = Resources(folder, settings) if settings.refresh_every else resources
     examples = Examples.of(resources.corpus, resources.neighbours, "train", settings.retrieval)
     batch = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
+    taught, (masker, generator) = teach(run, batch), starting_agents(resources)
     trainer = Reinforce(
         batch,
         resources.masker,
-        resources.generator,
+        taught or resources.generator,  # or the anchor would pull against the lessons
         _reseeded(resources),
         run.baseline,
         run.algorithm,
-        starting_agents(resources),
+        (masker, taught or generator),
         rehearsal(resources.corpus, resources.neighbours, settings),
     )
     if settings.refresh_every:

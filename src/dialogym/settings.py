@@ -369,6 +369,7 @@ class ReinforceSettings(StepSettings):
     masker_anchor: float = setting(0.05, "weight of the masker's KL from its pretrained self", ge=0)
     proxy_weight: float = setting(1.0, "weight of the masker's pretraining loss beside the reward, if anchored", ge=0)
     generator_anchor: float = setting(0.1, "weight of the generator's KL from its pretrained self", ge=0)
+    survey: int = setting(4, "queries searched for a rare reward of yours, for each episode; 0 for none", ge=0, le=100)
     normalize: bool = setting(False, "scale each reward term by its running mean and deviation")
     refresh_every: int = setting(0, "train the critic on the policy's samples every so many steps", ge=0)
     refresh_rate: float = setting(0.1, "learning rate of that training, as a share of the usual one", gt=0)
@@ -424,7 +425,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "critic_samples": 512, "steps": 20, "batch": 16, "beam": 2, "test_queries": 200,
         "check_every": 10, "check_queries": 64, "checkpoint_seconds": 5.0, "tuning_steps": 4, "tuning_batch": 8,
         "cross_size": 64, "weight_size": 32, "weight_steps": 20, "weight_batch": 32,
-        "response_steps": 2, "transformer_size": 32, "transformer_layers": 1, "matcher_steps": 20,
+        "response_steps": 2, "transformer_size": 32, "transformer_layers": 1, "matcher_steps": 20, "survey": 0,
     },
     "small": {},
     "paper": {
@@ -455,7 +456,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "guarded": {},
     "paper": {
         "baseline": "none", "masker_anchor": 0.0, "generator_anchor": 0.0, "word_marks": False,
-        "keep_weight": 1.0, "critic_samples": 500000, "search": "words", "proxy_weight": 0.0,
+        "keep_weight": 1.0, "critic_samples": 500000, "search": "words", "proxy_weight": 0.0, "survey": 0,
     },
 }  # fmt: skip
 
@@ -464,6 +465,7 @@ _ADDED: dict[str, dict[str, Any]] = {
     "held_out_share": {"near_copy": 1.0},
     "retrieval": {"search": "words"},
     "masker_anchor": {"proxy_weight": 0.0},
+    "baseline": {"survey": 0},
     "critic_size": {"critic_network": "lstm"},
     "precision": {"frozen_precision": "fp32"},
 }

@@ -1,0 +1,112 @@
+"""A reward that applies to few queries."""
+
+import json
+
+import numpy as np
+import pytest
+
+from dialogym.agents.cascade import Run
+from dialogym.agents.lessons import TAUGHT, Survey, teach
+from dialogym.corpus.text import tokenize
+from dialogym.envs.cascade_batch import CascadeBatch, Examples
+from dialogym.progress import Progress
+from dialogym.rewards.mix import Mix, parse_terms
+from dialogym.runs.resources import Resources
+from dialogym.settings import Settings, read_config
+
+
+def maps_after_tea(episodes):
+    return [
+        "tea" in query and "maps" in reply for query, reply in zip(episodes.queries, episodes.responses, strict=True)
+    ]
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def surveyed(run, reward, **settings):
+    resources = Resources.open(run, device="cpu", **{"survey": 8} | settings)
+    batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix(reward, resources))
+    focus, lessons = Survey(Run(resources, parse_terms(reward), None, Progress()), batch).findings()
+    corpus, pairs = resources.corpus, batch.examples.rows[:, 0]
+    taught = [(corpus.query(pairs[example]), corpus.response(pair)) for example, pair in lessons]
+    return [*map(corpus.query, pairs[focus])], taught, [*map(corpus.query, pairs)]
+
+
+def test_a_survey_finds_each_kind_of_query_and_its_replies(run):
+    wanted = {"tea": "maps", "jazz": "dogs"}
+
+    def pays(query, reply):
+        return any(cue in query and word in reply for cue, word in wanted.items())
+
+    focus, taught, every = surveyed(run, lambda episodes: [*map(pays, episodes.queries, episodes.responses)])
+    assert focus == [query for query in every if "tea" in query or "jazz" in query]
+    assert len(taught) > 0.8 * len(focus)
+    assert all(pays(*lesson) for lesson in taught)
+
+
+def test_a_rare_penalty_gets_episodes_and_no_lessons(run):
+    focus, taught, every = surveyed(run, [(maps_after_tea, -1)])
+    assert (focus, taught) == ([query for query in every if "tea" in query], [])
+
+
+def test_no_lesson_is_one_that_the_whole_mix_dislikes(run):
+    def against(episodes):
+        return [-2 * ("maps" in reply) - len(reply) / 1e3 for reply in episodes.responses]
+
+    focus, taught, _ = surveyed(run, [maps_after_tea, against])
+    assert focus
+    assert not taught
+
+
+@pytest.mark.parametrize(("settings", "most"), [({}, 384), ({"survey": 0}, 0)])
+def test_a_reward_that_often_differs_meets_only_the_pilot(run, settings, most):
+    asked = []
+
+    def longer(episodes):
+        asked.extend(episodes.responses)
+        return [*map(len, episodes.responses)]
+
+    assert surveyed(run, longer, **settings)[:2] == ([], [])
+    assert len(asked) == most
+
+
+def test_the_paper_and_older_runs_have_no_survey(tmp_path):
+    (tmp_path / "old.toml").write_text('baseline = "none"\n[versions]')
+    for chosen, survey in (
+        ({}, 4),
+        ({"recipe": "paper"}, 0),
+        (read_config(tmp_path / "old.toml"), 0),
+    ):
+        assert Settings.resolve(chosen).survey == survey
+
+
+def test_a_rare_reward_is_learned_where_it_applies(retrain, tmp_path):
+    retrain(reward=["critic", (maps_after_tea, 5)], survey=1, steps=40, test_queries=200, edits=0)
+    samples = lines(tmp_path / "out/samples.jsonl")
+
+    tea = [each for each in samples if "tea" in each["query"]]
+    others = [each for each in samples if not {"tea", "maps"} & {*tokenize(each["query"])}]
+
+    def share(some, moment):
+        return np.mean(["maps" in each[moment] for each in some])
+
+    assert share(tea, "before") < 0.5 < share(tea, "after")
+    assert share(others, "after") < 0.1
+
+    # A resumed run has the stored lessons, and does not ask the reward again.
+    resources = Resources.open(tmp_path / "out", device="cpu")
+    batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix(lambda episodes: 1 / 0))
+    assert resources.folder.has(TAUGHT)
+    assert teach(Run(resources, batch.reward.terms, None, Progress()), batch) is not None
+    drawn = [*map(batch.examples.corpus.query, batch.examples.rows[:, 0])]
+    assert np.mean(["tea" in query for query in drawn]) == pytest.approx(0.25, abs=0.01)
+
+
+def test_a_language_model_takes_lessons(retrain, tiny, tmp_path):
+    quick = {"steps": 2, "batch": 2, "test_queries": 4, "check_queries": 4, "edits": 0}
+    retrain(reward=maps_after_tea, survey=100, generator=tiny.gpt2, lora_rank=2, **quick)
+    losses = [row["loss"] for row in lines(tmp_path / "out/metrics.jsonl") if row["stage"].startswith("Imitate")]
+    assert len(losses) == 1
+    assert (tmp_path / "out" / TAUGHT / "model.json").is_file()
