@@ -106,7 +106,7 @@ def _figures(sampled: Sequence[Transcript], decoded: Sequence[Transcript] = ()) 
 def _evaluation(run: Run, split: str, queries: int) -> tuple[Evaluation, Assessor]:
     resources, settings = run.resources, run.resources.settings
     (reward := Mix(run.terms, resources)).keep_watch()
-    examples = Examples.of(resources.corpus, resources.neighbours, split).sample(queries)
+    examples = Examples.of_run(resources, split, progress=run.progress).sample(queries)
     evaluation = Evaluation(examples, reward, resources.second_critic, settings, resources.subwords)
     command = "sb3" if resources.folder.command == "sb3" else "cascade"
     return evaluation, Assessor(reward, settings, run.progress, command)
@@ -150,7 +150,7 @@ def finish(run: Run) -> Report:
 
 def _write_report(run: Run) -> dict[str, Any]:
     """Judge the agents in the run's `trained` folder, and write `samples.jsonl` and `report.json`."""
-    resources, corpus, folder = run.resources, run.resources.corpus, run.resources.folder
+    resources, folder = run.resources, run.resources.folder
     evaluation, assessor = _evaluation(run, "test", resources.settings.test_queries)
     masker, generator = trained = load_trained(folder.part("trained"), resources.device)
     seed_stage(resources.settings.seed, "report")
@@ -159,7 +159,7 @@ def _write_report(run: Run) -> dict[str, Any]:
         (evaluation.sampled(*agents), evaluation.decoded(*agents)) for agents in (starting_agents(resources), trained)
     ]
     (before, after), decoded = zip(*sides, strict=True)
-    pairs = evaluation.examples.rows[:, 0].tolist()
+    corpus, pairs = evaluation.examples.corpus, evaluation.examples.rows[:, 0].tolist()
     more = {
         "queries": len(pairs),
         "corpus": corpus.counts,
@@ -205,8 +205,8 @@ def _skeleton_use(evaluation: Evaluation, generator: AnyGenerator, sampled: Sequ
 def _sample(context: list[str], before: Transcript, after: Transcript, sampled: Transcript) -> dict[str, Any]:
     """A line of `samples.jsonl`, from a query's two decoded transcripts and the one that was sampled after training."""
     return {
-        "context": context,
         **after.messages.extras,
+        "context": context,
         "skeleton_before": before.messages.extras["skeleton"],
         "before": before.replies[0],
         "after": after.replies[0],

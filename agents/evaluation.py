@@ -64,7 +64,10 @@ class Evaluation:
         self.conversations = corpus.first_turn[pairs]
         """The one that each query is from. Errors go by these."""
         self._prompts = [
-            Dialogue(as_dialogue([*corpus.context(pair), corpus.query(pair)]), {CONVERSATION: int(conversation)})
+            Dialogue(
+                as_dialogue([*corpus.context(pair), corpus.query(pair)]),
+                {CONVERSATION: int(conversation), **examples.extras.get(pair, {})},
+            )
             for pair, conversation in zip(pairs, self.conversations, strict=True)
         ]
         rng = np.random.default_rng(settings.seed)

@@ -55,7 +55,7 @@ def reinforce(run: Run) -> None:
     resources, settings, folder = run.resources, run.resources.settings, run.resources.folder
     # A refreshed critic is a copy. The checks and the report keep the frozen one, so that they compare like with like.
     judged_by = Resources(folder, settings) if settings.refresh_every else resources
-    examples = Examples.of(resources.corpus, resources.neighbours, "train", settings.retrieval)
+    examples = Examples.of_run(resources, "train", settings.retrieval, run.progress)
     batch = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
     taught, (masker, generator) = teach(run, batch), starting_agents(resources)
     trainer = Reinforce(

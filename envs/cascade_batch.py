@@ -1,7 +1,7 @@
 """The rules of the cascade's episode, for a batch of them. The trainer and every token environment step these."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dialogym.corpus.corpus import NOTHING, Corpus
+from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.retrieval import Neighbours
 from dialogym.corpus.text import END, PAD, UNK, skeleton_text, tokenize
 from dialogym.errors import DialogymError
@@ -19,9 +20,10 @@ from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.lstm_steps import Stepper, for_decoding
 from dialogym.models.network import Responder, State
 from dialogym.models.tokens import apply_mask, encode, lengths, pad, with_end
-from dialogym.rewards.episodes import Episodes
+from dialogym.progress import SILENT, Progress
+from dialogym.rewards.episodes import Episodes, columns_of
 from dialogym.rewards.mix import Mix, Scores
-from dialogym.runs.resources import AnyGenerator
+from dialogym.runs.resources import PROMPTS, AnyGenerator, Resources
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Examples:
     rows: np.ndarray
     responses: np.ndarray
     """The pairs that random responses are drawn from: those of the same split."""
+    extras: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
+    """The other columns of a user's prompts, by their pairs."""
 
     @classmethod
     def of(cls, corpus: Corpus, neighbours: Neighbours, split: str, retrieval: str = "query") -> "Examples":
@@ -40,16 +44,39 @@ class Examples:
             raise DialogymError(f"The {split} split has no example under {retrieval} retrieval. Use a larger corpus.")
         return cls(corpus, rows, corpus.split(split))
 
+    @classmethod
+    def of_run(
+        cls, resources: Resources, split: str, retrieval: str = "query", progress: Progress = SILENT
+    ) -> "Examples":
+        """The user's prompts if the run has any, whose held-out ones serve for both validation and test."""
+        if not resources.folder.has(PROMPTS):
+            return cls.of(resources.corpus, resources.neighbours, split, retrieval)
+        corpus, prompts = resources.corpus, resources.prompts["train" if split == "train" else "held_out"]
+        queries = progress.track("Retrieve for the prompts", (turns_of(each)[-1] for each in prompts), len(prompts))
+        found = [resources.retriever.ranked(tokenize(query)[-corpus.max_length :]) for query in queries]
+        return cls.of_prompts(corpus, prompts, found, split)
+
+    @classmethod
+    def of_prompts(cls, corpus: Corpus, prompts: Sequence[Dialogue], found: list[list[int]], split: str) -> "Examples":
+        """Each retrieves the first of its `found` pairs. The second's response stands in for a missing reference."""
+        others, talks = corpus.split(split), []
+        for prompt, hits in zip(prompts, found, strict=True):
+            own, stand_in = prompt.extras.get("reference"), corpus.response([*hits[1:], others[0]][0])
+            talks.append([*turns_of(prompt), own if isinstance(own, str) else stand_in])
+        corpus, pairs = corpus.with_talks(talks)
+        rows = np.column_stack([pairs, [[*hits, NOTHING][0] for hits in found]])
+        return cls(corpus, rows, others, {pair: each.extras for pair, each in zip(pairs, prompts, strict=True)})
+
     def __len__(self) -> int:
         return len(self.rows)
 
     def with_words(self) -> "Examples":
         """Only those whose query retrieved something, and so leave the masker a choice."""
-        return Examples(self.corpus, self.rows[self.rows[:, 1] != NOTHING], self.responses)
+        return replace(self, rows=self.rows[self.rows[:, 1] != NOTHING])
 
     def sample(self, count: int) -> "Examples":
         """At most `count`, in a shuffled order that is the same for every run on this corpus."""
-        return Examples(self.corpus, np.random.default_rng(0).permutation(self.rows)[:count], self.responses)
+        return replace(self, rows=np.random.default_rng(0).permutation(self.rows)[:count])
 
     def random_pairs(self, examples: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """For each example, a pair of its split other than its own, picked by uniform `noise`."""
@@ -198,7 +225,7 @@ class CascadeBatch:
 
     def episodes(self, slots: Tensor | None = None) -> Episodes:
         """A copy of some slots as they stand, which later steps do not change."""
-        corpus = self.examples.corpus
+        corpus, extras = self.examples.corpus, self.examples.extras
         slots = torch.arange(len(self), device=self.device) if slots is None else slots
         pairs, response = self._pairs[slots], self.response[slots]
         keep, decided = self.keep[slots], self.decided[slots]
@@ -231,6 +258,7 @@ class CascadeBatch:
             random_responses=lookup(corpus.response, 2),
             skeletons=skeletons,
             responses=responses,
+            extras=columns_of(lookup(extras.get, 0)()) if extras else None,
             response_ids=own_ids if self.subwords else None,
         )
 

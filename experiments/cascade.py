@@ -5,6 +5,7 @@ Example: dialogym cascade --reward critic --reward mine.py:exclaims=0.5 --out ru
 from collections.abc import Sequence
 
 from dialogym.experiments._command import RUN_GROUPS, Parser, command, train_and_report
+from dialogym.settings import PromptSettings
 
 
 @command
@@ -12,9 +13,9 @@ def main(argv: Sequence[str] | None) -> None:
     parser = Parser(
         "cascade",
         __doc__,
-        "reward critic judge size recipe run continue_from seed device data steps algorithm baseline generator",
+        "reward critic judge size recipe run continue_from seed device data steps algorithm baseline generator prompts",
     )
-    parser.add_run_options(*RUN_GROUPS)
+    parser.add_run_options(*RUN_GROUPS, PromptSettings)
     parser.add_fail_unless()
     options = parser.options(argv)
 

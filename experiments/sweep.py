@@ -17,6 +17,7 @@ from dialogym.reports.summary import Table
 from dialogym.reports.tables import number_table, print_table
 from dialogym.reports.terminal import console, plain
 from dialogym.runs.folder import fresh_path
+from dialogym.settings import PromptSettings
 
 _AXES = {
     "baseline": "the baselines to compare",
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None) -> None:
         parser.add_argument(f"--{name}s", nargs="+", action="extend", metavar="NAME", help=text)
     parser.add_argument("--vary", action="append", metavar="SETTING=A,B", help="any other setting to compare")
     parser.add_argument("--seeds", type=int, default=3, metavar="N", help="how many, from --seed up (default: 3)")
-    parser.add_run_options(*RUN_GROUPS, Sb3Group)
+    parser.add_run_options(*RUN_GROUPS, PromptSettings, Sb3Group)
     parser.add_settings(ChatGroup, LearnerGroup, only=LearnSettings.model_fields.keys() - Sb3Settings.model_fields)
     options = parser.options(argv)
     listed = {name: ",".join(options.pop(f"{name}s")) for name in _AXES if f"{name}s" in options}

@@ -354,6 +354,13 @@ class EpisodeSettings(HeldOutSettings):
         return queries
 
 
+class PromptSettings(_Group):
+    """Your own queries"""
+
+    prompts: str = setting("", "a text file with a prompt on each line, or a table of prompts")
+    test_prompts: str = setting("", "the held-out ones (default: a quarter of the prompts)")
+
+
 class ReinforceSettings(StepSettings):
     """Reinforcement learning"""
 
@@ -399,6 +406,7 @@ class CriticTrainingSettings(_Clipping, CriticSettings, RunSettings):
 
 class Settings(
     TrainerSettings,
+    PromptSettings,
     RewardSettings,
     CriticTrainingSettings,
     WeightTrainingSettings,

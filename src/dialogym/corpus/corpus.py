@@ -5,8 +5,8 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, takewhile
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -41,6 +41,11 @@ class Ragged:
 
     def __getitem__(self, row: int) -> np.ndarray:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def extended(self, rows: Sequence[Sequence[int]]) -> "Ragged":
+        more = np.fromiter(chain.from_iterable(rows), self.values.dtype)
+        ends = self.offsets[-1] + np.cumsum([*map(len, rows)])
+        return Ragged(np.append(self.values, more), np.append(self.offsets, ends))
 
     def padded(self, rows: np.ndarray, width: int) -> np.ndarray:
         """The first `width` values of each row, then zeros: int64 [*rows.shape, width]."""
@@ -131,6 +136,16 @@ class Corpus:
     def response_ids(self, pairs: np.ndarray) -> np.ndarray:
         """[pairs, max_length], padded."""
         return self.tokens.padded(pairs + 1, self.max_length) * (pairs != NOTHING)[:, None]
+
+    def with_talks(self, talks: Sequence[Sequence[str]]) -> tuple["Corpus", np.ndarray]:
+        """A copy with more conversations, which are in no split, and the last pair of each."""
+        sizes, turns = np.array([*map(len, talks)]), [turn for talk in talks for turn in talk]
+        ends, ids = len(self.texts) + sizes.cumsum(), [*map(self.vocabulary.encode, turns)]
+        for query in ends - 2 - len(self.texts):  # of a long one, the agents read the end
+            ids[query] = ids[query][-self.max_length :]
+        texts, tokens = self.texts.extended([turn.encode() for turn in turns]), self.tokens.extended(ids)
+        first_turn = np.append(self.first_turn, (ends - sizes).repeat(sizes))
+        return replace(self, texts=texts, tokens=tokens, first_turn=first_turn), ends - 2
 
     def save(self, folder: Path) -> None:
         arrays = {

@@ -19,6 +19,8 @@ from dialogym.agents.reinforce import final_report, reinforce
 from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.dialogues import Dialogue, turns_of
+from dialogym.corpus.prompts import read_prompts, split_prompts
 from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_responses
 from dialogym.errors import DialogymError
 from dialogym.jobs.launch import Launch, check_training, inherited, launch, require_weight
@@ -33,6 +35,7 @@ from dialogym.runs.resources import (
     LANGUAGE_MODEL,
     MATCHER,
     MATCHES,
+    PROMPTS,
     RESPONSE_WEIGHT,
     Resources,
     cascade_run,
@@ -92,10 +95,11 @@ def start_run(
             chosen.setdefault("retrieval", "response")
         # Only the first process works these out.
         plan = cache(lambda: _resumed_plan(start, schema) if start.is_resumed else make_plan(chosen, schema))
-        corpus = cache(lambda: _checked_corpus(start, plan()))
+        prompts = cache(lambda: _prompts(start, plan().settings))
+        corpus = cache(lambda: _checked_corpus(start, plan(), prompts().get("train", [])))
         start.adopt(settings := by_first(lambda: plan().settings))
         by_first(lambda: corpus().digest)
-        log = start.begin(settings)
+        log = start.begin(settings, lambda path: _store_prompts(path, prompts()))
         origin = "It goes on from what it has stored." if start.is_resumed else by_first(lambda: _origin(plan()))
         shown.note(f"The run's folder is {folder.path}. {origin}")
         by_first(lambda: _copy_inherited_parts(folder, plan(), corpus()))
@@ -181,7 +185,37 @@ def _resumed_plan(start: Launch, schema: type[Settings]) -> Plan:
     return make_plan(settings.model_dump(exclude=same), schema)
 
 
-def _checked_corpus(start: Launch, plan: Plan) -> Corpus:
+def _prompts(start: Launch, settings: Settings) -> dict[str, list[Dialogue]]:
+    """As in `learn`, a resumed run has its own, and a continued one takes the earlier run's unless it is given some."""
+    source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
+    if source is None and test is not None and not start.is_resumed:
+        raise DialogymError("--test-prompts needs the prompts to train on. Give --prompts too.")
+    if start.is_resumed or source is None:
+        earlier = start.folder if start.is_resumed else settings.continue_from and cascade_run(settings.continue_from)
+        return Resources(earlier, settings).prompts if isinstance(earlier, RunFolder) and earlier.has(PROMPTS) else {}
+    given = read_prompts(source)
+    train, held_out = split_prompts(given) if test is None else (given, read_prompts(test))
+    known = {*map(repr, held_out)}
+    if len(kept := [prompt for prompt in train if repr(prompt) not in known]) < len(train):
+        start.display.note(f"Left {len(train) - len(kept):,} prompts out of training: they are test prompts too.")
+    if not kept or len(held_out) < 2:
+        raise DialogymError(
+            f"{len(kept)} prompts are left to train on and {len(held_out)} to hold out; the cascade needs 1 and 2. "
+            "Give more prompts, or other ones as --test-prompts."
+        )
+    if not all(map(turns_of, kept + held_out)):
+        raise DialogymError("A prompt has no message of the user, and the cascade reads nothing else.")
+    columns = dict.fromkeys(name for prompt in kept + held_out for name in prompt.extras)
+    sets = {"train": kept, "held_out": held_out}
+    return {split: [Dialogue(each, columns | each.extras) for each in sets[split]] for split in sets}
+
+
+def _store_prompts(path: Path, prompts: Mapping[str, list[Dialogue]]) -> None:
+    if rows := [{"split": s, "messages": each, "extras": each.extras} for s in prompts for each in prompts[s]]:
+        RunFolder(path).write_lines(PROMPTS, rows)
+
+
+def _checked_corpus(start: Launch, plan: Plan, prompts: list[Dialogue]) -> Corpus:
     """Every check, from the quickest to those that need the corpus."""
     settings, terms, baseline = plan.settings, start.terms(plan.settings), None
 
@@ -189,6 +223,10 @@ def _checked_corpus(start: Launch, plan: Plan) -> Corpus:
         return part in plan.models or start.folder.has(part)
 
     check_rewards(settings, terms)
+    if prompts and (isinstance(settings, Sb3Settings) or settings.refresh_every or settings.retrieval == "response"):
+        raise DialogymError("sb3, --refresh-every and --retrieval response need the corpus's queries, not --prompts.")
+    if trains_on(terms, "bleu", "chrf", "embedding") and not all(each.extras.get("reference") for each in prompts):
+        raise DialogymError('This reward compares with a human reply. Give each prompt a "reference" column.')
     if not isinstance(settings, Sb3Settings):
         baseline = check_trainer(settings, start.objects)
     if not has(LANGUAGE_MODEL):
@@ -201,7 +239,7 @@ def _checked_corpus(start: Launch, plan: Plan) -> Corpus:
         corpus = Resources(plan.source, settings, start.display, plan.same_corpus).corpus
     else:
         corpus = cached_corpus(settings, progress=start.display)
-    _try_users_code(terms, baseline, corpus, settings)
+    _try_users_code(terms, baseline, corpus, settings, prompts)
     return corpus
 
 
@@ -225,13 +263,17 @@ def check_rewards(settings: Settings, terms: list[Term]) -> None:
         open_critic(settings.critic)
 
 
-def _try_users_code(terms: list[Term], baseline: Baseline | None, corpus: Corpus, settings: Settings) -> None:
+def _try_users_code(
+    terms: list[Term], baseline: Baseline | None, corpus: Corpus, settings: Settings, prompts: list[Dialogue]
+) -> None:
     """On one batch, in which other training pairs stand in for the retrieved pairs and the responses."""
     rng, train = np.random.default_rng(0), corpus.split("train")
     own = [term for term in terms if term.reward is not None] or (lambda each: rng.random(len(each)))
     examples = Examples(corpus, rng.choice(train, (_TRIAL_QUERIES, 2)), train)
+    if tried := prompts[:_TRIAL_QUERIES]:
+        examples = Examples.of_prompts(corpus, tried, examples.rows[: len(tried)].tolist(), "train")
     batch = CascadeBatch(examples, Mix(own), pick_device(settings.device))
-    every = np.arange(_TRIAL_QUERIES)
+    every = np.arange(len(examples))
     batch.reset(every, examples.random_pairs(every, rng.random(len(every))), settings.samples)
     batch.mask(torch.from_numpy(rng.random(batch.keep.shape) < 0.5).to(batch.device))
     play_responses(batch, batch.retrieved_response)

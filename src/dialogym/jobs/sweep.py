@@ -155,7 +155,7 @@ def _measure_anchors(
     """Each variant's figures on validation queries, as the mean of its runs, and the sampled replies behind them."""
     folders = [folder for seeds in runs.values() for folder in seeds]
     resources = Resources(folders[0], settings := folders[0].settings(), progress)
-    examples = Examples.of(resources.corpus, resources.neighbours, "validation").sample(settings.check_queries)
+    examples = Examples.of_run(resources, "validation").sample(settings.check_queries)
     reward, critic = Mix(settings.reward, resources), resources.second_critic
     evaluation = Evaluation(examples, reward, critic, settings, resources.subwords)
     played = [evaluation.sampled(*starting_agents(resources))] + [
