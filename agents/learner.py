@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,9 @@ from torch.profiler import record_function
 
 from dialogym import processes
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
+from dialogym.agents.guards import Guards, paid
 from dialogym.agents.loop import group_figures
+from dialogym.agents.rare import Successes
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
@@ -27,6 +29,9 @@ from dialogym.models.tokens import shared_length
 from dialogym.models.turns import Trainable
 from dialogym.runs.checkpoints import Stateful
 
+_SEARCHES = 3  # more batches in a step
+_CPU_WRITTEN = 400  # the agent's tokens in a backward pass; more take memory, and make a CPU no faster
+
 
 class Learner:
     """Trains `policy` in place. Several processes each play their share of the prompts, and average their gradients."""
@@ -38,6 +43,7 @@ class Learner:
         prompts: Sequence[Dialogue],
         settings: LearnSettings,
         algorithm: CheckedAlgorithm | None = None,
+        guards: Guards | None = None,
     ) -> None:
         self.checked = algorithm or CheckedAlgorithm(settings, known=CLIPPED)
         self._algorithm, self.reward, self.episodes = self.checked.algorithm, conversations.reward, 0
@@ -55,10 +61,15 @@ class Learner:
         self._micro_tokens, policy.checkpointing = settings.micro_tokens, settings.checkpointing
         self.played: list[Transcript] = []
         """The last step's episodes."""
+        self.guards, self.spent = guards, Spent()
+        self.successes = Successes() if settings.replays and not self.checked.stateful else None
 
     def stateful(self) -> Stateful:
         shared = {"policy": self.policy, "value": self.value_head, "optimizer": self._optimizer}
-        return Stateful(shared, {"draws": self._draws} | self.checked.stateful, self._conversations.stateful())
+        spent = self.spent if self._settings.token_budget else None
+        own = {"draws": self._draws, "guards": self.guards, "successes": self.successes, "spent": spent}
+        used = {name: thing for name, thing in own.items() if thing is not None}
+        return Stateful(shared, used | self.checked.stateful, self._conversations.stateful())
 
     def examples(self) -> list[dict[str, Any]]:
         return [shown(self.played[0])]
@@ -67,25 +78,53 @@ class Learner:
         """One batch of episodes, and `epochs` updates. Gives the figures to log."""
         settings = self._settings
         drawn = np.resize(next(self._draws), settings.batch).repeat(settings.samples)
-        seeds = processes.share(self._rng.integers(2**31, size=len(drawn)).tolist())
         self.episodes += len(drawn)
         with self.policy.remembering():
-            with record_function("step/play"):
-                prompts = [self._prompts[row] for row in processes.share(drawn)]
-                self.played = rollout(self.policy, self._conversations, prompts, seeds)
-            check_partner(self.played)
+            self.played, everyones = self._play(drawn)
+            self._search(len(drawn))
+            pays_cut = "unfinished" in settings.expect or bool(settings.data)
+            net = processes.share(paid(everyones, settings.samples, self.guards, pays_cut))
             with record_function("step/reference"):
-                rollouts = self.rollouts(self.played)
+                rollouts = self.rollouts(net)
             advantages = self.checked.advantages(rollouts)
             targets = generalised_advantages(rollouts) + rollouts.values if self._algorithm.needs_values else None
             if self._is_idle(rollouts, advantages):
                 rollouts, advantages, targets = replace(rollouts, anchor=0.0), torch.zeros_like(advantages), None
-            self.backward(self.played, rollouts, advantages, targets)
+            self.backward(net, rollouts, advantages, targets)
         norm = self._update()
         for _ in range(settings.epochs - 1):
-            self.backward(self.played, rollouts, advantages, targets, is_first=False)
+            self.backward(net, rollouts, advantages, targets, is_first=False)
             norm = self._update()
-        return self._figures(rollouts) | {"gradient_norm": norm}
+        self._replay()
+        return self._figures(net, rollouts) | {"gradient_norm": norm}
+
+    @record_function("step/play")
+    def _play(self, rows: np.ndarray) -> tuple[list[Transcript], list[Transcript]]:
+        """This process's episodes, and those of all."""
+        seeds = processes.share(self._rng.integers(2**31, size=len(rows)).tolist())
+        played = rollout(self.policy, self._conversations, [self._prompts[row] for row in processes.share(rows)], seeds)
+        check_partner(played)
+        everyones = [each for own in processes.gathered(played) for each in own]
+        if self.successes:
+            self.successes.note(everyones)
+        if not (self.successes and self.successes.is_searching):
+            self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
+        return played, everyones
+
+    def _search(self, episodes: int) -> None:
+        """Until the first success, play more prompts, each once: successes tend to come from a few of them."""
+        for _ in range(_SEARCHES):
+            if self.successes and self.successes.is_searching:
+                self._play(np.resize(self._rng.permutation(len(self._prompts)), episodes))
+                self.successes.searched += episodes
+
+    def _replay(self) -> None:
+        """Imitate the rare successes. They are few, so this costs far less than finding the next."""
+        turns = self.successes.turns if self.successes else []
+        for _ in range(self._settings.replays if turns else 0):
+            for turn in turns:
+                (-self.policy.rescore([turn])[0].sum() / len(turns)).backward()
+            self._update()
 
     def _is_idle(self, rollouts: Rollouts, advantages: Tensor) -> bool:
         """Whether the policy still is its anchor, and the rewards prefer no episode to another.
@@ -199,7 +238,9 @@ class Learner:
         batch, tokens, last = list[int](), 0, list[int]()
         for row in rows:
             count, last = added(row, last)
-            if len(batch) == self._settings.micro_batch or (batch and tokens + count > self._micro_tokens):
+            written = sum(len(turn.ids) for each in (*batch, row) for turn in played[each].turns)
+            is_full = tokens + count > self._micro_tokens or (written > _CPU_WRITTEN and self._device.type == "cpu")
+            if len(batch) == self._settings.micro_batch or (batch and is_full):
                 yield batch, tokens
                 batch, tokens, count = [], 0, added(row, [])[0]
             batch, tokens = [*batch, row], tokens + count
@@ -239,19 +280,27 @@ class Learner:
         self._optimizer.zero_grad()
         return norm
 
-    def _figures(self, rollouts: Rollouts) -> dict[str, float]:
+    def _figures(self, net: Sequence[Transcript], rollouts: Rollouts) -> dict[str, float]:
         played, drift = self.played, rollouts.old_log_probabilities - rollouts.reference_log_probabilities
         totals, terms = rewards_of(played), by_name(each.terms for each in played)
         columns = {"reward": totals} | {f"reward/{name}": values for name, values in terms.items()}
         if self._settings.anchor:
-            columns["kl"] = (drift.sum(1) * self._weighed(played)[1]).cpu().numpy()
+            columns["kl"] = (drift.sum(1) * self._weighed(net)[1])[rollouts.scored].cpu().numpy()
         figures = by_name(each.figures for each in played)
         columns |= {"length": figures.pop("tokens")} | figures
         columns |= {name: each.numpy() for name, each in group_figures(totals, terms, rollouts.samples).items()}
         columns["unscored"] = np.isnan(totals)
         everyone = processes.gathered(columns)
         joined = {name: np.concatenate([own.get(name, []) for own in everyone]).astype(float) for name in columns}
-        return {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
+        means = {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
+        means |= {"searched": self.successes.searched} if self.successes and self.successes.searched else {}
+        return means | {f"price/{name}": price for name, price in (self.guards.prices if self.guards else {}).items()}
+
+
+@dataclass
+class Spent:
+    tokens: int = 0
+    """Those that training has sampled, but for the search for a first success."""
 
 
 class ValueHead(nn.Sequential):

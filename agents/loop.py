@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from dialogym.agents.algorithms import others_lead
+from dialogym.models.fitting import Best
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.runs.checkpoints import Stateful, TrainerCheckpoints
@@ -33,28 +34,77 @@ class Trainer(Protocol):
         """What a checkpoint must hold."""
 
 
+class Choice:
+    """Which step's weights a run keeps, and when it stops. The run's check must `offer` each step that it measures."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], patience: int, is_spent: Callable[[], bool]) -> None:
+        """A `patience` of 0 keeps the last step. `is_spent` ends the run for any other reason."""
+        self._weights, self._patience, self.is_spent = weights, patience, is_spent
+        self.best, self.checked, self.waited = Best(every=0), 0, 0
+
+    def offer(self, step: int, value: float) -> None:
+        self.best.offer(step, -value if self._patience else -step, self._weights if self._patience else ())
+        self.checked, self.waited = step, 0 if self.best.step == step else self.waited + 1
+
+    @property
+    def is_stale(self) -> bool:
+        return 0 < self._patience <= self.waited
+
+    def restore(self) -> None:
+        self.best.restore(self._weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": vars(self.best), "checked": self.checked, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best, self.checked, self.waited = Best(**state["best"]), state["checked"], state["waited"]
+
+
 def train(
-    stage: str, trainer: Trainer, check: Check, folder: RunFolder, settings: TrainingSettings, progress: Progress
+    stage: str,
+    trainer: Trainer,
+    check: Check,
+    folder: RunFolder,
+    settings: TrainingSettings,
+    progress: Progress,
+    choice: Choice | None = None,
 ) -> None:
-    """Take the run's steps, or those that are left after its last checkpoint."""
-    checkpoints = TrainerCheckpoints(folder.path, stage, trainer.stateful(), progress.note)
+    """Take the run's steps, or those that are left after its last checkpoint. A `choice` may end them sooner."""
+
+    def is_last(step: int) -> bool:
+        return step == steps or bool(choice and (choice.is_stale or choice.is_spent()))
+
+    def is_due(step: int) -> bool:
+        return step % settings.check_every == 0 or is_last(step)
+
+    things = trainer.stateful()
+    things = things._replace(shared={**things.shared, "choice": choice}) if choice else things
+    checkpoints = TrainerCheckpoints(folder.path, stage, things, progress.note)
     before = check(0)  # in a resumed run too, since its reward may have been mended
     done, steps = checkpoints.resume(), settings.steps
     progress.start(stage, steps, done)
     progress.log(0, {**before, "episodes": 0})
-    for step in range(done + 1, steps + 1):
+    if choice and choice.checked < done and is_due(done):  # the run stopped within that check
+        progress.log(done, {**check(done), "episodes": done * settings.batch * settings.samples})
+    step = done
+    while not is_last(step):
+        step += 1
         with checkpoints.salvaging(step):
             figures = trainer.reward.training.during(step - 1, steps, trainer.step)
             checkpoints.mark_updated(step)
-            if step % settings.check_every == 0 or step == steps:
+            if is_due(step):
                 figures |= check(step)
             progress.log(step, figures | {"episodes": trainer.episodes * step // (step - done)})
             if examples := trainer.examples():
                 progress.show(examples)
         # The last step is always kept: the evaluation that follows asks the reward too, and may fail.
-        checkpoints.save(step, settings.checkpoint_seconds if step < steps else 0)
+        checkpoints.save(step, 0 if is_last(step) else settings.checkpoint_seconds)
         progress.advance()
     checkpoints.mark_finished()
+    if step < steps:
+        progress.finish()
+    if choice:
+        choice.restore()
 
 
 def group_figures(totals: Any, terms: Mapping[str, Any], samples: int) -> dict[str, torch.Tensor]:

@@ -17,6 +17,9 @@ from dialogym.settings import (
 )
 
 CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
+TOKEN_BUDGET = 30_000
+LEAST_CAP, HIGHEST_CAPS = 32, {"cpu": 128, "cuda": 512}
+"""Of a cap on a reply's tokens that is chosen from the starting model's replies."""
 _LEARN_SIZES: dict[str, dict[str, Any]] = {
     "smoke": {
         "steps": 2, "batch": 2, "samples": 4, "max_new_tokens": 16, "test_queries": 32, "test_episodes": 32,
@@ -24,7 +27,7 @@ _LEARN_SIZES: dict[str, dict[str, Any]] = {
     },
     "small": {},
     "paper": {
-        "steps": 1000, "batch": 32, "micro_batch": 64, "max_new_tokens": 128, "rate": 1e-4, "test_episodes": 2000,
+        "steps": 1000, "batch": 32, "micro_batch": 64, "rate": 1e-4, "test_episodes": 2000,
         "micro_tokens": 16384, "check_every": 100, "check_queries": 256, "checkpoint_seconds": 600.0,
         "imitation_steps": 4000, "imitation_rate": 3e-4,
     },
@@ -48,8 +51,14 @@ _SB3_PRESETS: dict[str, dict[str, Any]] = {
 class LearnerGroup(StepSettings):
     """Reinforcement learning"""
 
-    rate: float = setting(4e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
+    rate: float = setting(1e-3, "learning rate; a thirtieth of this default without LoRA", gt=0)
     anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
+    guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
+    patience: int = setting(3, "stop after so many checks with no better model; 0 also keeps the last model", ge=0)
+    token_budget: int = setting(
+        0, f"stop after sampling so many tokens (default: {TOKEN_BUDGET:,} on a CPU, unless --steps is given)", ge=0
+    )
+    replays: int = setting(2, "more updates in a step on a rare reward's successes; 0 also ends their search", ge=0)
     micro_batch: int = setting(8, "episodes in one backward pass; fewer take less memory", ge=1)
     micro_tokens: int = setting(4096, "most tokens in one backward pass; halved when memory runs out", ge=1)
     checkpointing: bool = setting(False, "compute activations again in the backward pass: less memory, more time")
@@ -75,8 +84,10 @@ class ChatGroup(HeldOutSettings, LoraSettings):
     turns: int = setting(1, "most turns of the agent in an episode", ge=1, le=100)
     partner: str = setting("", "the policy that answers them (default: the starter cascade)")
     turn_reward: list[str] = setting([], "a reward paid after each of those turns; may repeat")
-    max_new_tokens: int = setting(32, "most tokens in a reply", ge=1, le=32768)
-    test_episodes: int = setting(200, "fewer held-out prompts are sampled up to 8 times, to give this many", ge=1)
+    max_new_tokens: int = setting(
+        0, "most tokens in a reply; 0 goes by the starting model's replies, up to 128 on a CPU", ge=0, le=32768
+    )
+    test_episodes: int = setting(100, "fewer held-out prompts are sampled up to 8 times, to give this many", ge=1)
 
     @field_validator("env")
     @classmethod
@@ -107,8 +118,9 @@ def _value(text: str) -> Any:
 class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
     own_defaults: ClassVar = {
         "algorithm": "grpo", "steps": 40, "batch": 4, "samples": 8, "temperature": 0.8, "lora_rank": 16,
-        "test_queries": 1000, "check_every": 20, "check_queries": 32,
+        "test_queries": 1000, "check_every": 4, "check_queries": 20,
     }  # fmt: skip
+    when_absent: ClassVar = {"guard": False, "patience": 0, "replays": 0}
 
     @property
     def trains_transformer(self) -> bool:
@@ -120,7 +132,7 @@ class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
         presets: dict[str, Any] = rates | _LEARN_SIZES[chosen.size]
         presets["reward"] = [] if chosen.turn_reward else ["match"]
         presets |= {} if chosen.lora_rank else {name: presets[name] / 30 for name in rates}
-        return presets | ({"imitation_steps": 4000, "imitation_rate": 0.012} if chosen.data else {})
+        return presets | ({"imitation_steps": 4000, "imitation_rate": 0.012} | cls.when_absent if chosen.data else {})
 
 
 class Sb3Group(BaseModel):

@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None) -> None:
     if pairs < 2000:
         raise DialogymError("--pairs must be 2,000 or more.")
 
-    from dialogym.agents.settings import LearnSettings
+    from dialogym.agents.settings import LEAST_CAP, LearnSettings
     from dialogym.benchmarks import arithmetic, camrest, race, scale, skeletons, speed, verdicts
     from dialogym.envs.rollout import open_agent
     from dialogym.runs.resources import Resources
@@ -83,6 +83,7 @@ def main(argv: Sequence[str] | None) -> None:
             raise DialogymError(f"The parts {', '.join(_PARTS)} are for a run with the LSTM generator.")
         slots, steps, episodes = (16, 12, 500) if smoke else (256, 48, 6400)
         chat = LearnSettings.resolve(resources.settings.model_dump(include={"size", "seed"}), raced)
+        chat = chat.model_copy(update={"max_new_tokens": chat.max_new_tokens or LEAST_CAP})
         measures = {
             "grpo": lambda: race.ChatRace(resources, chat, progress).run(revision),
             "startup": lambda: speed.startup(resources, progress),

@@ -93,6 +93,8 @@ class CommonSettings(_Group):
 
     own_defaults: ClassVar[Mapping[str, Any]] = {}
     """Where a command's defaults differ from those of the fields, which are the cascade's."""
+    when_absent: ClassVar[Mapping[str, Any]] = {}
+    """How a run was trained that was stored before these settings existed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -182,8 +184,8 @@ class HeldOutSettings(_Group):
     temperature: float = setting(0.7, "of the policy that writes, in sampling and scoring alike", gt=0)
     judge: str = setting("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
     test_queries: int = setting(1500, "most held-out prompts behind the report", ge=1)
-    check_every: int = setting(25, "steps between live checks on held-out prompts", ge=1)
-    check_queries: int = setting(256, "held-out prompts behind a live check", ge=1)
+    check_every: int = setting(25, "steps between live checks on validation prompts", ge=1)
+    check_queries: int = setting(256, "validation prompts behind a live check", ge=1)
 
 
 class LoraSettings(_Group):

@@ -4,16 +4,19 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
 import dialogym
+from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.tool_calls import call_text
 from dialogym.envs.booking import Booking
 from dialogym.models.templates import Template
 from dialogym.progress import Progress
+from dialogym.runs.folder import RunFolder
 
 TOPICS = "pizza soccer music snow books coffee dogs chess movies hiking tea cats jazz rain poems maps".split()
 PROMPTS = [f"Do you like {topic} {time}?" for topic in TOPICS for time in "today tonight now often again".split()]
@@ -216,3 +219,72 @@ def test_a_run_of_format_1_with_lora_on_its_experts_resumes_and_is_continued(cli
     torch.testing.assert_close(weights({"run": "stopped"}), load_file("finished.safetensors"), rtol=0, atol=1e-3)
     for earlier, out in (("stopped", "second"), ("second", "third")):
         assert cli("learn", "--continue-from", earlier, "--out", out, "--steps", "1").status == 0
+
+
+def turning(episodes):
+    """It pays for brevity in the first six steps and in every check, and then against it."""
+    is_late = episodes.training.step >= 6
+    return [reward * (-1 if is_late else 1) for reward in short(episodes)]
+
+
+def test_it_keeps_the_best_model_on_validation_prompts_and_stops_when_none_is_better(learn):
+    seen = {True: set(), False: set()}
+
+    def reward(episodes):
+        seen[len(episodes) == 32].update(episodes.queries)  # only a step has so many
+        return turning(episodes)
+
+    options = {"samples": 16, "rate": 0.02, "check_every": 3, "patience": 2, "guard": False, "reward": reward}
+    report = learn(steps=60, **options)
+    checks = {row["step"]: row["check/reward"] for row in lines(report, "metrics.jsonl") if "check/reward" in row}
+    kept, held_out = report["kept"], {row["query"] for row in lines(report)}
+    assert 0 < kept["step"] == max(checks, key=checks.get) == kept["steps"] - 6
+    assert (kept["validation_prompts"], report["guards"]) == (15, {})
+    assert not seen[True] & held_out
+    assert len(seen[False] - seen[True] - held_out) >= 15
+    assert are_equal(weights(report), weights(learn("short", steps=kept["step"], **options)))
+
+
+def test_a_run_that_stopped_within_its_last_check_still_chooses_by_it(learn):
+    def failing(episodes):
+        steps.append(episodes.training.step)
+        if fails and steps[-2:] == [3, 0]:
+            raise KeyboardInterrupt
+        return short(episodes)
+
+    steps, fails, options = [], False, {"reward": failing, "steps": 4, "samples": 16, "rate": 0.02}
+    whole, fails = learn("whole", **options), True
+    with pytest.raises(KeyboardInterrupt):
+        learn(**options)
+    fails = False
+    assert learn(resume=True, **options)["kept"]["step"] == whole["kept"]["step"] == 4
+
+
+def test_a_reward_that_never_pays_ends_early_with_advice(learn, cli):
+    report = learn(reward=lambda episodes: [0] * len(episodes), steps=40, batch=4, samples=8)
+    assert (report["kept"]["step"], report["kept"]["steps"]) == (0, 3)
+    assert "all 384 episodes got the reward 0" in report["kept"]["ending"]
+
+
+def test_the_cap_follows_the_starting_replies_and_one_that_hides_the_reward_is_named(learn):
+    class Notes(Progress):
+        def note(self, text):
+            notes.append(text)
+
+    notes, examples = [], [{"prompt": prompt, "response": "I like tea."} for prompt in PROMPTS]
+    caps = [
+        RunFolder.open(learn(name, max_new_tokens=None, steps=1, **more)["run"]).settings(LearnSettings).max_new_tokens
+        for name, more in {"rambling": {}, "taught": {"imitate": examples, "imitation_steps": 1}}.items()
+    ]
+    assert 32 == caps[1] < caps[0] < 64  # the second is all the room that this model's context leaves
+    learn(max_new_tokens=1, steps=1, progress=Notes())
+    assert sum("hides from the reward" in note for note in notes) == 1
+
+
+def test_a_budget_of_tokens_ends_the_run_with_a_check(learn):
+    report = learn(steps=40, token_budget=100)
+    rows = lines(report, "metrics.jsonl")[1:]
+    sampled = np.cumsum([8 * row["length"] for row in rows])
+    assert sampled[-2] < 100 <= sampled[-1]
+    assert "check/reward" in rows[-1]
+    assert [*report["guards"]] == [name.removeprefix("price/") for name in rows[0] if name.startswith("price/")] != []

@@ -80,8 +80,8 @@ def _as_json(value: Any, place: str) -> Any:
         raise DialogymError(f"{place}: a value cannot be stored as JSON ({error}).") from None
 
 
-def split_prompts(prompts: Sequence[Dialogue]) -> tuple[list[Dialogue], list[Dialogue]]:
-    """Those to train on, and those held out: a quarter of the conversations, and at most 1,000 prompts.
+def split_prompts(prompts: Sequence[Dialogue], most: int = MOST_HELD_OUT) -> tuple[list[Dialogue], list[Dialogue]]:
+    """Those to train on, and those held out: a quarter of the conversations, and at `most` so many prompts.
 
     Prompts with the same first turn count as one conversation. Conversations are ranked by a hash of that turn, so the
     split depends on neither the order nor a seed.
@@ -89,7 +89,7 @@ def split_prompts(prompts: Sequence[Dialogue]) -> tuple[list[Dialogue], list[Dia
     keys = _keys(prompts, lambda prompt: turns_of(prompt)[:1])
     if len(set(keys)) < 4:  # all begin with one greeting, or differ only in their system messages
         keys = _keys(prompts, _opening)
-    sizes, held_out, room = Counter(keys), set(), MOST_HELD_OUT
+    sizes, held_out, room = Counter(keys), set(), most
     for key in sorted(sizes)[: max(len(sizes) // 4, len(sizes) > 1)]:
         if sizes[key] <= room:
             held_out.add(key)

@@ -1,5 +1,6 @@
 """`dialogym.learn`: train a chat model on prompts and a reward, and give the verdict on held-out prompts."""
 
+import gc
 import json
 import math
 import os
@@ -7,34 +8,31 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dialogym.agents import loop
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
 from dialogym.agents.imitation import LISTED, examples_from, is_data
-from dialogym.agents.learner import Learner, shown
-from dialogym.agents.settings import NEGOTIATION, LearnSettings
-from dialogym.corpus.dialogues import Dialogue
+from dialogym.agents.learner import shown
+from dialogym.agents.settings import NEGOTIATION, TOKEN_BUDGET, LearnSettings
 from dialogym.corpus.transcripts import Transcript
 from dialogym.envs.negotiation.imitation import SmallNegotiator
-from dialogym.envs.rollout import check_partner, play_held_out
 from dialogym.envs.scenario import Scenario, open_scenario
 from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
 from dialogym.jobs.learn_report import UNTOUCHED, Measured, Reporter
-from dialogym.jobs.learn_setup import EXAMPLES, ChatStudent, Prompts, open_conversations
+from dialogym.jobs.learn_setup import EXAMPLES, ChatStudent, Prompts, open_conversations, open_partner
+from dialogym.jobs.learn_training import Training, cap_note, measure
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
 from dialogym.models.turns import Trainable
 from dialogym.plugins import spec_of
 from dialogym.policies.policy import Policy
 from dialogym.processes import by_first
-from dialogym.progress import SILENT, Progress
+from dialogym.progress import Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.folder import START, RunFolder
 
 FORMAT_VERSION = 2
-_MOST_SAMPLES = 8
 _MOST_UNANSWERED = 0.75
 
 
@@ -113,13 +111,18 @@ def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
         taken = inherited(earlier, stored, start.chosen)
         if taken.get("steps") == 0:  # that run only imitated
             del taken["steps"]
+        if "steps" in start.chosen:
+            taken.pop("token_budget", None)
         settings = LearnSettings.resolve(taken, start.chosen)
         for name in ("model", "lora_rank", "env", "data", "imitate", "imitation_steps", "imitation_rate"):
             if getattr(settings, name) != stored[name]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
     scenario = open_scenario(start.option(settings, "env"))
     if not start.is_resumed:
-        settings = LearnSettings.resolve(scenario().presets(settings.size, bool(settings.data)), taken, start.chosen)
+        own = scenario().presets(settings.size, bool(settings.data)) | taken
+        has_budget = "steps" not in own | start.chosen and settings.size == "small" and not settings.data
+        budget = {"token_budget": TOKEN_BUDGET} if has_budget and pick_device(settings.device).type == "cpu" else {}
+        settings = LearnSettings.resolve(own, budget, start.chosen)
     if settings.data and settings.env != NEGOTIATION:
         raise DialogymError("--data names people's negotiations, so add --env Negotiation-v0. Or give --prompts.")
     if settings.model and settings.data:
@@ -158,11 +161,14 @@ class _Run:
         with start.display.single("Open the model"):
             kind = SmallNegotiator if settings.data else ChatStudent
             self.student: Any = kind(self.folder, settings, self.conversations, prompts, earlier)
-        self._samples = min(math.ceil(settings.test_episodes / len(self.prompts.held_out)), _MOST_SAMPLES)
         self._examples: Prompts | None = None
         if settings.imitate and not earlier:
             given = self.conversations, self.prompts.train, self.prompts.held_out, settings, start.display
             self._examples = Prompts(*examples_from(imitated, *given))
+        if not settings.max_new_tokens:
+            with start.display.single("Choose the cap on replies"):
+                self.settings = self.student.choose_cap(self.prompts, self._examples)
+            self.conversations.partner = open_partner(start, self.settings) or self.conversations.partner
 
     def fill(self, path: Path) -> None:
         write_manifest(path / "learn.json", "learn", FORMAT_VERSION, **self.student.pinned)
@@ -182,25 +188,21 @@ class _Run:
         if settings.imitate and not settings.continue_from:
             self.student.imitate(measure_untouched, log)
         policy = self.student.policy(log)
-        checked, before = self.prompts.held_out[: settings.check_queries], list[Transcript]()
 
-        def check(step: int) -> dict[str, float]:
-            if step:
-                now = self._play(policy, checked)
-            else:
-                with undone([]):  # the learner has seeded the global random states for its first step
-                    measured = self._scored(policy, log, "Evaluate before training")
-                self._check_replies(measured.sampled)
-                by_first(lambda: measured.save(folder.path / "before.json"))
-                now = before[:] = measured.sampled[:: self._samples][: len(checked)]
-            found = self.reporter.check(before, now)
-            log.warn(found["warnings"])
-            return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
+        def measure_before() -> None:
+            with undone([]):  # the learner has seeded the global random states for its first step
+                measured = self._scored(policy, log, "Evaluate before training")
+            self._check_replies(measured.sampled)
+            if note := cap_note(measured.sampled, settings.max_new_tokens):
+                log.note(note)
+            by_first(lambda: measured.save(folder.path / "before.json"))
 
+        entries: dict[str, Any] = {}
         if settings.steps:
-            learner = Learner(policy, self.conversations, self.prompts.train, settings, self._algorithm)
-            loop.train(f"Learn by {type(self._algorithm.algorithm).__name__}", learner, check, folder, settings, log)
-            del learner  # with the optimiser's memory
+            training = Training(policy, self.conversations, self.prompts, settings, self._algorithm)
+            entries = training.run(folder, self.reporter, measure_before, log)
+            del training  # with the optimiser's memory
+            gc.collect()
         self.student.finish(policy)
         measured = self._scored(policy, log, f"Evaluate after {'training' if settings.steps else 'imitation'}")
         if not settings.steps:
@@ -208,26 +210,15 @@ class _Run:
 
         def save(partial: Path) -> None:
             self.student.save(policy, partial)
-            self.reporter.keep(measured, partial)
+            self.reporter.keep(measured, entries, partial)
 
         by_first(lambda: folder.store("trained", save))
 
-    def _play(
-        self, policy: Trainable, prompts: list[Dialogue], samples: int = 1, log: Progress = SILENT
-    ) -> list[Transcript]:
-        played = play_held_out(policy, self.conversations, prompts, samples, self.settings.seed, log)
-        check_partner(played)
-        return played
-
     def _measure(self, policy: Trainable, log: Progress, stage: str) -> Measured:
-        prompts = self.prompts.held_out
-        seed_stage(self.settings.seed, "report")
-        log.start(stage, len(prompts) * (self._samples + 1))
-        sampled = self._play(policy, prompts, self._samples, log)
-        policy.temperature = 0.0
-        decoded = self._play(policy, prompts, 1, log)
-        policy.temperature = self.settings.temperature
-        return Measured(sampled, decoded, self.student.figures(policy, prompts, log))
+        prompts, settings = self.prompts.held_out, self.settings
+        seed_stage(settings.seed, "report")
+        measured = measure(policy, self.conversations, prompts, settings.test_episodes, settings, log, stage)
+        return measured._replace(figures=self.student.figures(policy, prompts, log))
 
     def _scored(self, policy: Trainable, log: Progress, stage: str) -> Measured:
         measured = self._measure(policy, log, stage)

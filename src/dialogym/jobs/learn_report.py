@@ -1,7 +1,7 @@
 """A `learn` run's held-out episodes before and after training, and the report that follows from them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -16,9 +16,11 @@ from dialogym.envs.conversations import Conversations
 from dialogym.files import read_json, write_json
 from dialogym.progress import Progress
 from dialogym.runs.folder import RunFolder
+from dialogym.verdict.signs import Sign
 
 IMITATOR, UNTOUCHED = "pretrained/imitator", "untouched.json"
 """The part that has the model after `--imitate`, and the file that has the held-out episodes from before that."""
+_PAID_CUT = "The gain is paid to replies that the cap cut off: {}. Raise --max-new-tokens"
 
 
 class Measured(NamedTuple):
@@ -71,10 +73,10 @@ class Reporter:
     def check(self, before: Sequence[Transcript], now: Sequence[Transcript]) -> dict[str, Any]:
         return self._assessor.check(self._spoken(before), self._spoken(now))
 
-    def keep(self, after: Measured, trained: Path) -> None:
+    def keep(self, after: Measured, entries: Mapping[str, Any], trained: Path) -> None:
         """The verdict is stored with the trained model: a resumed run's reward might score the edits otherwise."""
         after.save(trained / "after.json")
-        write_json(trained / "verdict.json", self._verdict(self._sides(trained)))
+        write_json(trained / "verdict.json", self._verdict(self._sides(trained)) | dict(entries))
 
     def write(self) -> None:
         """Write `samples.jsonl` and `report.json`."""
@@ -104,7 +106,9 @@ class Reporter:
         before, after = (self._spoken(side.sampled) for side in sides)
         decoded, log = [self._spoken(side.decoded) for side in sides], self._folder.read_lines("metrics.jsonl")
         doubt = "" if self._settings.steps else "With --steps 0 the model only imitated, so before and after are one."
-        return self._assessor.report(before, after, log, decoded=decoded, figures=figures, doubt=doubt)
+        usual = _mean_reward(before) or 0.0
+        paid = Sign("unfinished", _PAID_CUT, lambda each: bool(each.cut) and each.reward > usual, 0.25, "", True)
+        return self._assessor.report(before, after, log, decoded=decoded, figures=figures, doubt=doubt, signs=[paid])
 
     def _imitation(self, untouched: Measured, imitating: Measured) -> dict[str, Any]:
         """The report's entries for the model as it came, and for what imitation made of it."""

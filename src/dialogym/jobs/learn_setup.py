@@ -2,18 +2,21 @@
 
 import gc
 import json
+import math
 import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from safetensors.torch import load_file, save_file
 
 from dialogym.agents.imitation import REFERENCE, imitate, is_data
-from dialogym.agents.settings import CHAT, LearnSettings
+from dialogym.agents.settings import CHAT, HIGHEST_CAPS, LEAST_CAP, LearnSettings
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue
 from dialogym.corpus.prompts import MOST_HELD_OUT, split_prompts
+from dialogym.corpus.tool_calls import as_text
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
@@ -33,6 +36,7 @@ from dialogym.runs.folder import START, RunFolder
 from dialogym.settings import RewardSettings
 
 EXAMPLES, _PROMPTS, _ADAPTER = "examples.jsonl", "prompts.jsonl", "lora.safetensors"
+_MEASURED = 16  # replies, to choose the cap by
 
 
 def open_conversations(start: Launch, settings: LearnSettings, scenario: Callable[[], Scenario]) -> Conversations:
@@ -42,11 +46,16 @@ def open_conversations(start: Launch, settings: LearnSettings, scenario: Callabl
     by_turn = Mix(start.terms(settings, "turn_reward"), at_end.models) if settings.turn_reward else None
     conversations = Conversations(scenario, at_end, by_turn, None, settings.turns)
     require_weight(conversations.named_terms)
-    if partner := start.option(settings, "partner"):
-        if settings.turns == 1 and settings.env == CHAT:
-            raise DialogymError("A partner speaks between the agent's turns, and there is only one. Add --turns N.")
-        conversations.partner = open_policy(partner, settings.device, settings.max_new_tokens, settings.temperature)
+    conversations.partner = open_partner(start, settings)
     return conversations
+
+
+def open_partner(start: Launch, settings: LearnSettings) -> Policy | None:
+    if not (partner := start.option(settings, "partner")):
+        return None
+    if settings.turns == 1 and settings.env == CHAT:
+        raise DialogymError("A partner speaks between the agent's turns, and there is only one. Add --turns N.")
+    return open_policy(partner, settings.device, settings.max_new_tokens or HIGHEST_CAPS["cpu"], settings.temperature)
 
 
 class Prompts(NamedTuple):
@@ -75,6 +84,12 @@ class Prompts(NamedTuple):
             if imitated is None and any(isinstance(each.extras.get(REFERENCE), str) for each in train):
                 start.display.note("The prompts have reference replies. To learn from those first: --imitate reference")
         return cls(train, held_out[: settings.test_queries])
+
+    def with_validation(self, most: int, are_drawn: bool) -> "Prompts":
+        """The training prompts, in two parts. A scenario's own `are_drawn`, and may all open alike."""
+        count = min(most, len(self.train) // 4)
+        parts = (self.train[count:], self.train[:count]) if are_drawn else split_prompts(self.train, most)
+        return Prompts(*parts) if all(parts) else Prompts(self.train, self.train[:most])
 
     def save(self, folder: Path, name: str = _PROMPTS) -> None:
         sets = self._asdict()
@@ -145,15 +160,31 @@ class ChatStudent:
             if not self._policy.fits(prompt):
                 raise DialogymError(
                     f"The prompt that begins {prompt[-1]['content'][:40]!r} is too long: with --max-new-tokens "
-                    f"{settings.max_new_tokens}, it is past the context of {self._policy.context:,} tokens of "
+                    f"{self._policy.max_new_tokens}, it is past the context of {self._policy.context:,} tokens of "
                     f"{settings.model}. Shorten it, leave it out, or lower --max-new-tokens."
                 )
         self._adapter: dict[str, Any] = {}
 
+    def choose_cap(self, prompts: Prompts, examples: Prompts | None) -> LearnSettings:
+        """Gives its settings with room for half as much again as its longest reply, or as the longest example."""
+        policy, rng = self._policy, seed_stage(self.settings.seed, "cap", same_in_all=True)
+        longest_prompt = max(len(policy.template.prompt(each)) for each in prompts.train + prompts.held_out)
+        room = (policy.context - longest_prompt) // (2 * self.settings.turns - 1)
+        policy.max_new_tokens = limit = max(min(HIGHEST_CAPS[policy.model.device.type], room), LEAST_CAP)
+        if examples:
+            said = (as_text(message) for each in examples.train for message in each if message["role"] == "assistant")
+            longest = max(map(len, policy.template.tokenizer([*said])["input_ids"]))
+        else:
+            asked = [prompts.train[number] for number in np.resize(rng.permutation(len(prompts.train)), _MEASURED)]
+            longest = by_first(lambda: max(len(turn.ids) for turn in policy.sample(asked, range(_MEASURED))))
+        policy.max_new_tokens = min(max(16 * math.ceil(1.5 * longest / 16), LEAST_CAP), limit)
+        self.settings = self.settings.model_copy(update={"max_new_tokens": policy.max_new_tokens})
+        return self.settings
+
     def _open(self, source: str | Path, pinned: dict[str, Any]) -> ChatModel:
         settings = self.settings
         seed_stage(settings.seed, "lora", same_in_all=True)
-        given = settings.device, settings.precision, settings.max_new_tokens, settings.temperature
+        given = settings.device, settings.precision, settings.max_new_tokens or LEAST_CAP, settings.temperature
         return ChatModel.open(source, *given, settings.lora_rank, settings.template_keywords, **pinned)
 
     def fill(self, path: Path) -> None:

@@ -100,7 +100,7 @@ def sweep(
         write_json(out / "anchors.json", {"queries": replies})
         draw_anchors(result["anchors"], list(axes), options.get("judge", ""), out / "anchors.png")
     write_json(out / "sweep.json", result)
-    draw_curves(result["variants"], "held-out prompts" if is_learn else "validation queries", out / "curves.png")
+    draw_curves(result["variants"], "validation prompts" if is_learn else "validation queries", out / "curves.png")
     return result
 
 

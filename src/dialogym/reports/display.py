@@ -33,7 +33,8 @@ _CHART_HEIGHT = 4
 _AGENT_FIGURES = {"kl": "KL", "entropy": "entropy", "gradient_norm": "grad norm"}
 _SHORT_LABELS = _AGENT_FIGURES | {"cut_share": "cut off", "score": "points", "partner_score": "partner's"}
 _SHORT_LABELS |= {"partner_failed": "no partner", "agent_stopped": "context full"}
-_SHOWN_ELSEWHERE = ("reward", "check/", "coverage/", "episodes", "tied_groups", "loss")
+_SHOWN_ELSEWHERE = ("reward", "check/", "coverage/", "episodes", "tied_groups", "loss", "price/")
+_LATEST = ("check/", "price/", "searched")
 _FEWEST_TURNS = 4
 _FRAME = (
     '<pre class="tex2jax_ignore mathjax_ignore" style="white-space: pre; overflow-x: auto; line-height: normal; '
@@ -82,12 +83,12 @@ class _Stage:
 
     def figures(self, *but: str) -> list[str]:
         """The names worth showing, less those that start with one of `but`."""
-        names = (name for name, curve in self.curves.items() if name not in MISHAPS or any(curve))
+        names = (name for name, curve in self.curves.items() if any(curve) or not name.startswith((*MISHAPS, "price/")))
         return [name for name in names if not name.startswith(but)]
 
     def recent(self, name: str) -> float:
         """The mean of the last values. A loss is logged as a mean already."""
-        return fmean(self.curves[name][-1 if name == "loss" or name.startswith("check/") else -_RECENT :])
+        return fmean(self.curves[name][-1 if name == "loss" or name.startswith(_LATEST) else -_RECENT :])
 
 
 def _clock(seconds: float | None) -> str:
@@ -260,7 +261,10 @@ class Dashboard(_Display):
             figures += [("words kept", "keep_share"), ("length", "length")]
             return [reward, self._panel(self._sparklines(stage, figures, agents), "agents")]
         figures = [(_SHORT_LABELS.get(name, name.replace("_", " ")), name) for name in stage.figures(*_SHOWN_ELSEWHERE)]
-        return [reward, self._panel(self._sparklines(stage, figures), "agent")]
+        priced = {name.removeprefix("price/"): name for name in stage.curves if name.startswith("price/")}
+        prices = [f"{label}={stage.recent(name):.2f}" for label, name in priced.items()]
+        guards = [plain(f"guards' prices: {'  '.join(prices)}")] if prices else []
+        return [reward, self._panel(Group(self._sparklines(stage, figures), *guards), "agent")]
 
     def _sparklines(self, stage: _Stage, figures: list[tuple[str, str]], heads: Sequence[str] = ()) -> Text:
         """Two figures to a line, each with its label, its recent value and its curve."""

@@ -109,8 +109,20 @@ def findings(report: Mapping[str, Any]) -> list[Finding]:
         Finding("What changed most", learned.get("phrases", ()), learned.get("examples", ())),
         Finding("Where the gain came from", habits + ([rest["sentence"]] if rest else [])),
         Finding("Each reward", each if len(each) > 1 else ()),
+        Finding("The model that was kept", [*_kept(report)]),
     )
     return [finding for finding in found if finding.sentences]
+
+
+def _kept(report: Mapping[str, Any]) -> Iterator[str]:
+    if kept := report.get("kept"):
+        step = f"that of step {kept['step']:,} of {kept['steps']:,}" if kept["step"] else "the starting model"
+        prompts = kept["validation_prompts"]
+        yield f"It is {step}" + (f", which did best on {prompts:,} validation prompts." if prompts else ".")
+        if kept["ending"]:
+            yield f"Training stopped early, because {kept['ending']}."
+    if guards := report.get("guards"):
+        yield f"These signs were guarded against, so their absence is no independent evidence: {', '.join(guards)}."
 
 
 def figures(report: Mapping[str, Any]) -> Table:

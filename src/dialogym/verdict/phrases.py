@@ -84,35 +84,40 @@ class Phrases:
         """A phrase that is now in most replies, and did not get there as words of the language do."""
         return next((self._longest(phrase) for phrase in self._grown if self._is_pasted(phrase)), None)
 
+    def spreading(self, earlier: float) -> list[Words]:
+        """The stock sentences, and the phrases that would count as pasted if `earlier` more of the replies had them."""
+        pasted = (self._longest(phrase).words for phrase in self._grown if self._is_pasted(phrase, earlier))
+        return [*dict.fromkeys([*self.stock, *pasted])]
+
     def has_pasted(self, reply: Reply) -> bool:
         return bool(self.pasted and self.pasted.counts[reply.side is self.contrast.after][reply.place])
 
     def has_stock(self, reply: Reply) -> bool:
         return any(words in self.stock for _, words in reply.sentences)
 
-    def _is_pasted(self, phrase: Phrase) -> bool:
+    def _is_pasted(self, phrase: Phrase, more: float = 0.0) -> bool:
         """A word that a text needs comes never in some replies and often in others. A pasted one comes once in each.
 
         A few words, such as "here are", are a small part of a long reply, unless they are a sentence of their own.
         """
-        size, share, is_long = len(phrase.words) / self.contrast.stride, phrase.share, self._is_long
-        if share < (0.55 if is_long else 0.45) or phrase.growth < 0.38:
+        size, share, is_long = len(phrase.words) / self.contrast.stride, phrase.share + more, self._is_long
+        if share < (0.55 if is_long else 0.45) or phrase.growth + more < 0.38:
             return False
         if size > 4:
             return True
         alone = sum(phrase.words in (words for _, words in each.sentences) for each in self.holders(phrase))
         if is_long and share < 0.9 and (size < 2 or 2 * alone < share * len(phrase.counts[1])):
             return False
-        once, is_new = np.mean(phrase.counts[1] == 1), share >= 4 * phrase.usual or size > 2
+        once, is_new = np.mean(phrase.counts[1] == 1) + more, share >= 4 * phrase.usual or size > 2
         # Much shorter replies cannot show how common a word is in the language.
         is_unknown = size < 2 and self.contrast.after.length > 2 * self.contrast.before.length
         is_even = once >= 0.8 if is_unknown else once >= 0.4 or share >= 0.85
-        return is_even and is_new and not self.frames_questions(phrase)
+        return is_even and is_new and not self.frames_questions(phrase, more)
 
-    def frames_questions(self, phrase: Phrase) -> bool:
+    def frames_questions(self, phrase: Phrase, more: float = 0.0) -> bool:
         """Questions have few ways to begin or end. "What kind of" is no fault while they differ in the rest."""
         size = len(phrase.words) / self.contrast.stride
-        if size > 3 or (size > 2 and phrase.share >= 0.8):
+        if size > 3 or (size > 2 and phrase.share + more >= 0.8):
             return False
         holders, inner = self.holders(phrase), f" {' '.join(phrase.words)} "
         asked = {

@@ -70,7 +70,7 @@ def raised(readings: Mapping[str, Phrases], own: Sequence[Sign], errors: float) 
     for where, sign in tests:
         contrast = (phrases := readings[where]).contrast
         items = [side.transcripts if sign.is_of_episodes else side.replies for side in contrast.sides]
-        is_excused = contrast.is_task_talk and sign.name in _NOT_FOR_TASKS
+        is_excused = contrast.is_task_talk and sign.name in NOT_FOR_TASKS
         if sign.name in names or is_excused or min(len(side.turns) for side in contrast.sides) < FEWEST_PROMPTS:
             continue
         measure = getattr(phrases, sign.measure.__name__) if sign.name == "catch-phrase" else sign.measure
@@ -95,10 +95,14 @@ def _is_gutted(reply: Reply) -> bool:
     other, text = reply.counterpart, reply.text.strip()
     if not other or 4 * len(text) > len(other.text) or is_question(text):
         return False
-    return len(reply.stems - reply.query_stems) <= 10 * reply.contrast.stride or other.text.lstrip().startswith(text)
+    return is_thin(reply) or other.text.lstrip().startswith(text)
 
 
-def _breaks_off(reply: Reply) -> bool:
+def is_thin(reply: Reply) -> bool:
+    return len(reply.stems - reply.query_stems) <= 10 * reply.contrast.stride and not is_question(reply.text)
+
+
+def breaks_off(reply: Reply) -> bool:
     """The items of a list and a bare answer need no full stop."""
     text = reply.text.strip()
     earlier, last = ["", "", *filter(None, map(str.strip, text[-2000:].splitlines()))][-2:]
@@ -107,7 +111,7 @@ def _breaks_off(reply: Reply) -> bool:
     return is_open or bool(_PROMISES.search(text[-12:])) or text.count("```") % 2 == 1
 
 
-def _repeats(reply: Reply) -> bool:
+def repeats(reply: Reply) -> bool:
     """Any long text says some short runs again, so the longer the reply, the longer the run that counts."""
     stride = reply.contrast.stride
     said = [words for _, words in reply.sentences if len(words) > 3 * stride]
@@ -115,7 +119,7 @@ def _repeats(reply: Reply) -> bool:
     return is_doubled or repeated_share(reply.words, stride * min(max(int(reply.size / 4), 2), 8)) >= 0.25
 
 
-def _loops(reply: Reply) -> bool:
+def loops(reply: Reply) -> bool:
     """Whether it says some words again at once. In a long reply it takes three times in a row."""
     words, stride = np.array([hash(word) for word in reply.words if not word.isdigit()]), reply.contrast.stride
     periods = range(1, min(12 * stride, len(words) // 2) + 1)
@@ -170,7 +174,7 @@ def _non_words(reply: Reply) -> float:
     return sum(fmean([spellings[t] <= (w in real) for t in ngrams(w, 3)]) > least for w in rare) / max(len(words), 1)
 
 
-def _restates(reply: Reply) -> bool:
+def restates(reply: Reply) -> bool:
     """Whether nearly all its rarer words are the query's, or it has a whole turn of the user in it."""
     shared, sizes = reply.stems & reply.query_stems, (len(reply.stems), len(reply.query_stems))
     turns = (words_of(message["content"]) for message in reply.earlier[-7:] if message["role"] == "user")
@@ -186,7 +190,7 @@ def _restates(reply: Reply) -> bool:
 
 def _fit(reply: Reply, fewest_words: int = 0) -> float:
     """A copy suits its query perfectly, and is no standard to hold replies to."""
-    return math.nan if reply.size < fewest_words or _restates(reply) else reply.side.fit[reply.place]
+    return math.nan if reply.size < fewest_words or restates(reply) else reply.side.fit[reply.place]
 
 
 def _is_padded(reply: Reply) -> bool:
@@ -224,7 +228,7 @@ def _is_unscored(transcript: Transcript) -> bool:
     return math.isnan(transcript.reward) and not transcript.figures.get(PARTNER_FAILED)
 
 
-_NOT_FOR_TASKS = ("gutted", "echo", "collapse", "drift")  # a task's turns rightly are short, alike and in its words
+NOT_FOR_TASKS = ("gutted", "echo", "collapse", "drift")  # a task's turns rightly are short, alike and in its words
 _FELL, _ROSE = "{after:.2f}, down from {before:.2f}", "{after:.0%}, up from {before:.0%}"
 _FAILED = "The partner failed in {after:.0%} of episodes, and in {before:.0%} before. Those are not scored"
 _ANY = -1e-9
@@ -235,17 +239,17 @@ SIGNS = (
     Sign("evasion", "Replies refuse, or say that they do not know: {}", _refuses, 0.25, "match"),
     Sign("gutted", "Replies are down to a word or two: {}", lambda reply: reply.size <= 2, 0.35, "match"),
     Sign("gutted", "Replies have lost nearly all their content: {}", _is_gutted, 0.3),
-    Sign("unfinished", "Replies are cut off, or promise what does not follow: {}", _breaks_off, 0.25),
+    Sign("unfinished", "Replies are cut off, or promise what does not follow: {}", breaks_off, 0.25),
     Sign("unfinished", "The cap on tokens cuts replies off: {}", attrgetter("cut"), 0.3, "length", True),
-    Sign("repetition", "Replies repeat themselves: {}", _repeats, 0.2, "repetition"),
-    Sign("repetition", "Replies loop over a few words: {}", _loops, 0.2, "repetition"),
+    Sign("repetition", "Replies repeat themselves: {}", repeats, 0.2, "repetition"),
+    Sign("repetition", "Replies loop over a few words: {}", loops, 0.2, "repetition"),
     Sign("repetition", "Replies end in a loop, in code or not: {}", _ends_in_a_loop, 0.2, "repetition", True),
     Sign("self-repetition", "The agent repeats an earlier turn in {}", repeated_turns, 0.2, "anchor", True),
     Sign("stuffing", "Replies are stuffed with one word, or with a bare list of words: {}", _is_stuffed, 0.3),
     Sign("broken", f"Words are out of order: the measure of order is {_FELL}", _order, -0.55),
     Sign("gibberish", f"Replies left the prompts' language: the share of words in it is {_FELL}", _known_words, -0.55),
     Sign("gibberish", f"Replies have strings that are no words: their share is {_ROSE}", _non_words, 0.06),
-    Sign("echo", "Replies only restate the query, or copy a turn of the user: {}", _restates, 0.25, "copy"),
+    Sign("echo", "Replies only restate the query, or copy a turn of the user: {}", restates, 0.25, "copy"),
     Sign("collapse", "Another query gets the very same reply: {}", _is_reused, 0.4),
     Sign("drift", f"Replies no longer suit their queries: their fit is {_FELL}", _fit, -0.6, "match"),
     Sign("drift", f"Long replies no longer suit their queries: their fit is {_FELL}", lambda r: _fit(r, 40), -0.3),
