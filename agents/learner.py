@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from dialogym import processes
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm, Rollouts, generalised_advantages, others_lead
 from dialogym.agents.guards import Guards, paid
 from dialogym.agents.loop import group_figures
-from dialogym.agents.rare import Successes
-from dialogym.agents.settings import LearnSettings
+from dialogym.agents.rare import Successes, ended_sooner
+from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.transcripts import Transcript, by_name, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import check_partner, rollout
 from dialogym.errors import DialogymError
+from dialogym.models.chat import ChatModel
 from dialogym.models.devices import is_out_of_memory, seed_stage
 from dialogym.models.fitting import Batches
 from dialogym.models.tokens import shared_length
@@ -107,6 +108,9 @@ class Learner:
         everyones = [each for own in processes.gathered(played) for each in own]
         if self.successes:
             self.successes.note(everyones)
+            if self.successes.is_rare and self._settings.env == CHAT and self._conversations.turns == 1:
+                shorter = ended_sooner(played, cast(ChatModel, self.policy), self._conversations)
+                self.successes.remember([each for own in processes.gathered(shorter) for each in own])
         if not (self.successes and self.successes.is_searching):
             self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
         return played, everyones

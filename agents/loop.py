@@ -1,5 +1,6 @@
 """The one loop of reinforcement learning, for the cascade's trainer, the chat learner and Stable-Baselines3."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -37,9 +38,9 @@ class Trainer(Protocol):
 class Choice:
     """Which step's weights a run keeps, and when it stops. The run's check must `offer` each step that it measures."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], patience: int, is_spent: Callable[[], bool]) -> None:
-        """A `patience` of 0 keeps the last step. `is_spent` ends the run for any other reason."""
-        self._weights, self._patience, self.is_spent = weights, patience, is_spent
+    def __init__(self, weights: Sequence[torch.Tensor], patience: int, spent: Callable[[], float]) -> None:
+        """A `patience` of 0 keeps the last step. `spent` is the share of any other budget that is used up."""
+        self._weights, self._patience, self.spent = weights, patience, spent
         self.best, self.checked, self.waited = Best(every=0), 0, 0
 
     def offer(self, step: int, value: float) -> None:
@@ -72,7 +73,7 @@ def train(
     """Take the run's steps, or those that are left after its last checkpoint. A `choice` may end them sooner."""
 
     def is_last(step: int) -> bool:
-        return step == steps or bool(choice and (choice.is_stale or choice.is_spent()))
+        return step == steps or bool(choice and (choice.is_stale or choice.spent() >= 1))
 
     def is_due(step: int) -> bool:
         return step % settings.check_every == 0 or is_last(step)
@@ -99,10 +100,11 @@ def train(
                 progress.show(examples)
         # The last step is always kept: the evaluation that follows asks the reward too, and may fail.
         checkpoints.save(step, 0 if is_last(step) else settings.checkpoint_seconds)
+        if choice:  # a budget may end the run before its steps do
+            expected = step if is_last(step) else min(steps, math.ceil(step / max(choice.spent(), 1e-9)))
+            progress.finish(expected - step + 1)
         progress.advance()
     checkpoints.mark_finished()
-    if step < steps:
-        progress.finish()
     if choice:
         choice.restore()
 

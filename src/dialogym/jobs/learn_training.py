@@ -69,7 +69,7 @@ class Training:
         self._learner = Learner(policy, conversations, train, settings, algorithm, self._guards)
         self._stage = f"Learn by {type(algorithm.algorithm).__name__}"
         weights = [weight for weight in policy.parameters() if weight.requires_grad]
-        self._choice = loop.Choice(weights, settings.patience, lambda: bool(self._why_spent()))
+        self._choice = loop.Choice(weights, settings.patience, self._spent)
         self._before: list[Transcript] = []
 
     def run(self, folder: RunFolder, reporter: Reporter, begin: Callable[[], None], log: Progress) -> dict[str, Any]:
@@ -86,8 +86,7 @@ class Training:
         can_end = settings.patience or settings.token_budget or settings.replays
         loop.train(self._stage, self._learner, check, folder, settings, log, choice if can_end else None)
         taken = choice.checked if can_end else settings.steps
-        stale = f"no model was better for {settings.patience} checks" if choice.is_stale else ""
-        ending = "" if taken == settings.steps else self._why_spent() or stale
+        ending = "" if taken == settings.steps else self._ending()
         kept = {"step": choice.best.step if can_end else taken, "steps": taken, "ending": ending}
         kept["validation_prompts"] = len(self._checked) if settings.patience else 0
         return {"kept": kept, "guards": self._guards.prices if self._guards else {}}
@@ -103,16 +102,24 @@ class Training:
         self._choice.offer(step, value)
         return sampled + decoded
 
-    def _why_spent(self) -> str:
+    def _spent(self) -> float:
         successes, budget = self._learner.successes, self._settings.token_budget
-        if successes and successes.is_searching and successes.fruitless >= MOST_FRUITLESS:
+        if successes and successes.is_searching:
+            return successes.fruitless / MOST_FRUITLESS
+        return self._learner.spent.tokens / budget if budget else 0
+
+    def _ending(self) -> str:
+        """Why it stopped before its last step."""
+        successes, settings = self._learner.successes, self._settings
+        if successes and successes.is_searching:
             return (
                 f"all {successes.fruitless:,} episodes got the reward {successes.usual:g}, so there was nothing to "
                 "learn from. Try the reward on a reply that should earn it, with `dialogym score`. Then give partial "
                 "credit, ask for the behaviour in --system-prompt, or show examples with --imitate"
             )
-        is_spent = 0 < budget <= self._learner.spent.tokens
-        return f"it had sampled {budget:,} tokens. To train for longer, give --steps" if is_spent else ""
+        if self._choice.is_stale:
+            return f"{settings.patience} checks in a row found no better model"
+        return f"it had sampled {settings.token_budget:,} tokens. To train for longer, give --steps"
 
 
 def cap_note(played: Sequence[Transcript], cap: int) -> str:

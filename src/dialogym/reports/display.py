@@ -107,10 +107,11 @@ class _Display(Progress):
         assert self._stage is not None
         self._stage.done += steps
 
-    def finish(self) -> None:
+    def finish(self, left: int = 0) -> None:
         assert self._stage is not None
-        self._stage.total = self._stage.done
-        self.advance(0)
+        self._stage.total = self._stage.done + left
+        if not left:
+            self.advance(0)
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         assert self._stage is not None

@@ -169,8 +169,8 @@ class RunLog(Progress):
     def advance(self, steps: int = 1) -> None:
         self._display.advance(steps)
 
-    def finish(self) -> None:
-        self._display.finish()
+    def finish(self, left: int = 0) -> None:
+        self._display.finish(left)
 
     def show(self, examples: Sequence[Mapping[str, str]]) -> None:
         self._display.show(examples)

@@ -36,7 +36,7 @@ _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}
 _IS_UNSPACED = regex.compile(f"[{_UNSPACED}]")
 _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\W_{_UNSPACED}]+(?:'[^\W_{_UNSPACED}]+)?")
 _ASCII_WORD = re.compile(r"[a-z0-9]+(?:'[a-z0-9]+)?")  # several times as fast
-_SENTENCE_END = re.compile(rf"(?<=[{STOPS}])(?:(?<![.!?…])(?![{STOPS}])\s*|\s+)|\n\s*")
+SENTENCE_END = re.compile(rf"(?<=[{STOPS}])(?:(?<![.!?…])(?![{STOPS}])\s*|\s+)|\n\s*")
 _QUESTION = re.compile(r"[?\uff1f\u061f]\W*$")
 _CALL = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)|(?<![\w.])[A-Za-z_][\w.]{2,40}\([^()\n]*\)|\{\s*\".*\}", re.S)
 _CODE = re.compile(r"`[^`\n]+`|\$\$.*?\$\$|^[ \t]*\|.*\|[ \t]*$|https?://\S+|\\[a-z]+", re.M)
@@ -54,7 +54,7 @@ def words_of(text: str) -> list[str]:
 
 def sentences_of(text: str) -> list[str]:
     """A line's end ends a sentence too."""
-    return [part for part in _SENTENCE_END.split(text.strip()) if part]
+    return [part for part in SENTENCE_END.split(text.strip()) if part]
 
 
 def is_question(sentence: str) -> bool:
