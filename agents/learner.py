@@ -58,7 +58,7 @@ class Learner:
             {"params": self._weights},
             {"params": [*self.value_head.parameters()], "lr": settings.value_rate},
         ]
-        self._optimizer = torch.optim.Adam(groups, settings.rate, fused=True)
+        self._optimizer = torch.optim.Adam(groups, settings.rate, (settings.momentum, 0.999), fused=True)
         self._micro_tokens, policy.checkpointing = settings.micro_tokens, settings.checkpointing
         self.played: list[Transcript] = []
         """The last step's episodes."""
@@ -81,8 +81,12 @@ class Learner:
         drawn = np.resize(next(self._draws), settings.batch).repeat(settings.samples)
         self.episodes += len(drawn)
         with self.policy.remembering():
-            self.played, everyones = self._play(drawn)
-            self._search(len(drawn))
+            self.played = self._play(drawn)
+            everyones = _everyones(self.played)
+            if self.successes:
+                self._search(self.successes)
+            if not (self.successes and self.successes.is_searching):
+                self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
             pays_cut = "unfinished" in settings.expect or bool(settings.data)
             net = processes.share(paid(everyones, settings.samples, self.guards, pays_cut))
             with record_function("step/reference"):
@@ -100,27 +104,35 @@ class Learner:
         return self._figures(net, rollouts) | {"gradient_norm": norm}
 
     @record_function("step/play")
-    def _play(self, rows: np.ndarray) -> tuple[list[Transcript], list[Transcript]]:
-        """This process's episodes, and those of all."""
+    def _play(self, rows: np.ndarray) -> list[Transcript]:
+        """This process's share of the episodes."""
         seeds = processes.share(self._rng.integers(2**31, size=len(rows)).tolist())
         played = rollout(self.policy, self._conversations, [self._prompts[row] for row in processes.share(rows)], seeds)
         check_partner(played)
-        everyones = [each for own in processes.gathered(played) for each in own]
-        if self.successes:
-            self.successes.note(everyones)
-            if self.successes.is_rare and self._settings.env == CHAT and self._conversations.turns == 1:
-                shorter = ended_sooner(played, cast(ChatModel, self.policy), self._conversations)
-                self.successes.remember([each for own in processes.gathered(shorter) for each in own])
-        if not (self.successes and self.successes.is_searching):
-            self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
-        return played, everyones
+        return played
 
-    def _search(self, episodes: int) -> None:
-        """Until the first success, play more prompts, each once: successes tend to come from a few of them."""
-        for _ in range(_SEARCHES):
-            if self.successes and self.successes.is_searching:
-                self._play(np.resize(self._rng.permutation(len(self._prompts)), episodes))
-                self.successes.searched += episodes
+    def _search(self, successes: Successes) -> None:
+        """While successes are few, play more prompts, each once. Those that are alike in length need no more room."""
+
+        def find(played: list[Transcript]) -> None:
+            if self._settings.env == CHAT and self._conversations.turns == 1:
+                successes.remember(_everyones(ended_sooner(played, policy, self._conversations)))
+
+        policy, count = cast(ChatModel, self.policy), self._settings.batch * self._settings.samples
+        successes.note(_everyones(self.played))
+        if successes.is_rare:
+            find(self.played)
+        cap = policy.max_new_tokens
+        try:
+            for _ in range(_SEARCHES):
+                if successes.wants_more:
+                    policy.max_new_tokens = min(2 * successes.longest or cap, cap)
+                    played = self._play(np.resize(self._rng.permutation(len(self._prompts)), count))
+                    (successes.remember if successes.longest else successes.note)(_everyones(played))
+                    find(played)
+                    successes.searched += count
+        finally:
+            policy.max_new_tokens = cap
 
     def _replay(self) -> None:
         """Imitate the rare successes. They are few, so this costs far less than finding the next."""
@@ -299,6 +311,10 @@ class Learner:
         means = {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
         means |= {"searched": self.successes.searched} if self.successes and self.successes.searched else {}
         return means | {f"price/{name}": price for name, price in (self.guards.prices if self.guards else {}).items()}
+
+
+def _everyones(played: list[Transcript]) -> list[Transcript]:
+    return [each for own in processes.gathered(played) for each in own]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from dialogym.verdict.replies import SENTENCE_END
 MOST_FRUITLESS = 384
 """Episodes with one and the same reward, after which a run gives up. They would show a 1% chance 49 times in 50."""
 _RARE = 0.15
-_REMEMBERED = 8
+_REMEMBERED = 12
 _SENTENCES = 3
 
 
@@ -31,6 +31,15 @@ class Successes:
     @property
     def is_searching(self) -> bool:
         return self.is_rare and self.usual is not None and not self._found
+
+    @property
+    def wants_more(self) -> bool:
+        """A model that imitates only a few would say them to everyone."""
+        return self.is_rare and self.usual is not None and len(self._found) < _REMEMBERED
+
+    @property
+    def longest(self) -> int:
+        return max((len(turn.ids) for turn in self.turns), default=0)
 
     @property
     def turns(self) -> list[Turn]:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, field_validator
 
 from dialogym.envs import full_id
 from dialogym.settings import (
+    PLAIN_LEARNING,
     HeldOutSettings,
     LoraSettings,
     RewardSettings,
@@ -51,8 +52,9 @@ _SB3_PRESETS: dict[str, dict[str, Any]] = {
 class LearnerGroup(StepSettings):
     """Reinforcement learning"""
 
-    rate: float = setting(1e-3, "learning rate; a thirtieth of this default without LoRA", gt=0)
+    rate: float = setting(5e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
     anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
+    momentum: float = setting(0.6, "Adam's first beta; with more, a short run overshoots", ge=0, lt=1)
     guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
     patience: int = setting(3, "stop after so many checks with no better model; 0 also keeps the last model", ge=0)
     token_budget: int = setting(
@@ -120,7 +122,6 @@ class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
         "algorithm": "grpo", "steps": 40, "batch": 4, "samples": 8, "temperature": 0.8, "lora_rank": 16,
         "test_queries": 1000, "check_every": 4, "check_queries": 20,
     }  # fmt: skip
-    when_absent: ClassVar = {"guard": False, "patience": 0, "replays": 0}
 
     @property
     def trains_transformer(self) -> bool:
@@ -132,7 +133,7 @@ class LearnSettings(ChatGroup, LearnerGroup, RewardSettings, TrainingSettings):
         presets: dict[str, Any] = rates | _LEARN_SIZES[chosen.size]
         presets["reward"] = [] if chosen.turn_reward else ["match"]
         presets |= {} if chosen.lora_rank else {name: presets[name] / 30 for name in rates}
-        return presets | ({"imitation_steps": 4000, "imitation_rate": 0.012} | cls.when_absent if chosen.data else {})
+        return presets | ({"imitation_steps": 4000, "imitation_rate": 0.012} | PLAIN_LEARNING if chosen.data else {})
 
 
 class Sb3Group(BaseModel):

@@ -93,8 +93,6 @@ class CommonSettings(_Group):
 
     own_defaults: ClassVar[Mapping[str, Any]] = {}
     """Where a command's defaults differ from those of the fields, which are the cascade's."""
-    when_absent: ClassVar[Mapping[str, Any]] = {}
-    """How a run was trained that was stored before these settings existed."""
 
     @model_validator(mode="before")
     @classmethod
@@ -470,12 +468,15 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
+PLAIN_LEARNING = {"guard": False, "patience": 0, "replays": 0, "momentum": 0.9}
+"""The settings with which `learn` only follows the gradient."""
 _ADDED: dict[str, dict[str, Any]] = {
     "joint_weight": {"exact_tuning": True},
     "held_out_share": {"near_copy": 1.0},
     "retrieval": {"search": "words"},
     "masker_anchor": {"proxy_weight": 0.0},
     "baseline": {"survey": 0},
+    "value_rate": PLAIN_LEARNING,
     "critic_size": {"critic_network": "lstm"},
     "precision": {"frozen_precision": "fp32"},
 }

@@ -138,8 +138,7 @@ class RunFolder:
         stored = read_config(self.path / "config.toml")
         if "slots" in stored and "slots" not in schema.model_fields:  # that algorithm was Stable-Baselines3's
             stored = {name: value for name, value in stored.items() if name not in ("algorithm", "epochs")}
-        own = {name: stored[name] for name in schema.model_fields if name in stored}
-        return schema.resolve(schema.when_absent, own)
+        return schema.resolve({name: stored[name] for name in schema.model_fields if name in stored})
 
     def has(self, part: str) -> bool:
         return (self.path / part).exists()

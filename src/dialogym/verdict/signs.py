@@ -99,7 +99,9 @@ def _is_gutted(reply: Reply) -> bool:
 
 
 def is_thin(reply: Reply) -> bool:
-    return len(reply.stems - reply.query_stems) <= 10 * reply.contrast.stride and not is_question(reply.text)
+    """A brief statement may do with few words of its own, if it is plainly about its query."""
+    fewest = 3 if reply.side.fit[reply.place] >= 0.5 else 10
+    return len(reply.stems - reply.query_stems) <= fewest * reply.contrast.stride and not is_question(reply.text)
 
 
 def breaks_off(reply: Reply) -> bool:
