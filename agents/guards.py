@@ -19,10 +19,9 @@ from dialogym.verdict.signs import NOT_FOR_TASKS, breaks_off, is_thin, loops, re
 
 GUARDS = ("drift", "echo", "unfinished", "catch-phrase", "gutted", "repetition")
 """Each is named after the verdict's sign that it keeps away."""
-_MOST_TAKEN = 0.6  # of a reply's gain, by all the guards together
-_HIGHEST_PRICE = 0.8
+_HIGHEST_PRICE, _MEMORY = 0.9, 0.9
 _SLACK, _CHECK_SLACK = 0.05, 0.1  # in shares of replies
-_RUINOUS = 0.2  # a rise past the slack that costs a checkpoint all that the guards can take
+_CLEAR_RISE = 0.2
 _RIVALS = 32  # earlier prompts, against which a reply must suit its own
 _EARLIER = 0.15  # how much smaller a share of replies makes a phrase a fault here than in the verdict
 
@@ -37,38 +36,57 @@ class Guards:
         self.prices = {name: 0.0 for name in GUARDS if name not in lifted}
         self._phrases: list[str] = []
         """Those that the last check found to be spreading."""
+        self._reach = 0.0
+        """The highest gain of a recent reply with no fault, as a share of the highest of any."""
         self._rivals: list[list[dict[str, Any]]] = []
 
     def begin(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> None:
         """With the starting model's episodes on the validation prompts."""
         self._start = sampled, decoded
         contrast = Contrast((sampled, self._examples or sampled), self._expected)
-        for name, (early, late) in self._faults(contrast, _spreading(contrast)).items():
-            if late.mean() > early.mean() + _RUINOUS or (contrast.is_task_talk and name in NOT_FOR_TASKS):
+        for name, (early, late) in self._measure(contrast, _spreading(contrast)).items():
+            if late.mean() > early.mean() + _CLEAR_RISE or (contrast.is_task_talk and name in NOT_FOR_TASKS):
                 del self.prices[name]
         self._rivals = [[*each.messages] for each in sampled]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"prices": dict(self.prices), "phrases": self._phrases, "rivals": self._rivals}
+        return {"prices": dict(self.prices), "phrases": self._phrases, "rivals": self._rivals, "reach": self._reach}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.prices, self._phrases, self._rivals = state["prices"], state["phrases"], state["rivals"]
+        self._reach = state["reach"]
+
+    def faults(self, played: Sequence[Transcript]) -> dict[str, tuple[float, np.ndarray]]:
+        """For each guard, the starting model's share of its fault, and that of each of these episodes."""
+        rivals = [Transcript(Dialogue(talk[:-1]), Dialogue(talk)) for talk in self._rivals]
+        phrases = self._phrases + _spreading(Contrast((self._start[0], played), self._expected))
+        found = self._measure(Contrast((self._start[0], [*played, *rivals]), self._expected), phrases)
+        return {name: (early.mean(), late[: len(played)]) for name, (early, late) in found.items()}
 
     def charged(self, rewards: np.ndarray, played: Sequence[Transcript], samples: int) -> np.ndarray:
         """Move the prices by a step's faults, and take them from its `rewards` [groups, samples].
 
-        A gain counts from the group's worst reward, or from the starting model's mean if that is lower.
+        A gain counts from the group's worst reward, or from the starting model's mean if that is lower. A fault counts
+        by the gain of the replies that have it, since the next step's replies will be more like those.
         """
-        rivals = [Transcript(Dialogue(talk[:-1]), Dialogue(talk)) for talk in self._rivals]
-        phrases = self._phrases + _spreading(Contrast((self._start[0], played), self._expected))
-        faults = self._faults(Contrast((self._start[0], [*played, *rivals]), self._expected), phrases)
-        kept = np.ones(len(played))
-        for name, (early, late) in faults.items():
-            self._move(name, late[: len(played)].mean() - early.mean() - _SLACK)
-            kept *= 1 - self.prices[name] * late[: len(played)]
-        self._rivals = [*self._rivals, *([*each.messages] for each in played[::samples])][-_RIVALS:]
         least = np.fmin(np.fmin.reduce(rewards, 1, keepdims=True), mean_reward(self._start[0]))
-        return rewards - _MOST_TAKEN * (1 - kept.reshape(rewards.shape)) * (rewards - least)
+        gains, kept, is_clean = (
+            np.nan_to_num(rewards - least).flatten(),
+            np.ones(len(played)),
+            np.ones(len(played), bool),
+        )
+        for name, (level, own) in self.faults(played).items():
+            self._move(name, np.average(own, weights=gains if gains.any() else None) - level - _SLACK)
+            kept *= 1 - self.prices[name] * own
+            is_clean &= (own == 0) | (self.prices[name] == 0)
+        self._reach = max(_MEMORY * self._reach, float(gains.max(initial=0, where=is_clean) / (gains.max() or 1)))
+        self._rivals = [*self._rivals, *([*each.messages] for each in played[::samples])][-_RIVALS:]
+        return rewards - (self._most_taken * (1 - kept) * gains).reshape(rewards.shape)
+
+    @property
+    def _most_taken(self) -> float:
+        """Of a reply's gain: half, and nearly all where replies without a fault can gain as much."""
+        return 0.5 + 0.45 * self._reach**2
 
     def value(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> float:
         """What a checkpoint is worth: its mean reward, less a share of its gain if it has a fault more than the start.
@@ -78,18 +96,18 @@ class Guards:
         contrasts = [Contrast(sides, self._expected) for sides in zip(self._start, (sampled, decoded), strict=True)]
         self._phrases, worst = [*dict.fromkeys(text for each in contrasts for text in _spreading(each))], 0.0
         for contrast in contrasts:
-            for name, sides in self._faults(contrast, self._phrases).items():
+            for name, sides in self._measure(contrast, self._phrases).items():
                 early, late, error = contrast.shift_of(sides, [side.groups for side in contrast.sides])
                 if (rise := late - early - _CHECK_SLACK - np.nan_to_num(error)) > 0:
                     self._move(name, rise)
                     worst = max(worst, rise)
         start, now = mean_reward([*self._start[0], *self._start[1]]), mean_reward([*sampled, *decoded])
-        return now - _MOST_TAKEN * min(worst / _RUINOUS, 1) * max(now - start, 0)
+        return now - self._most_taken * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
 
     def _move(self, name: str, excess: float) -> None:
         self.prices[name] = float(np.clip(self.prices[name] + excess, 0, _HIGHEST_PRICE))
 
-    def _faults(self, contrast: Contrast, phrases: Sequence[str]) -> dict[str, list[np.ndarray]]:
+    def _measure(self, contrast: Contrast, phrases: Sequence[str]) -> dict[str, list[np.ndarray]]:
         """For each guard and side, the share of each episode's turns that have the fault."""
         usual = float(np.median([len(reply.text) for reply in contrast.before.turns]))
         measures: dict[str, Callable[[Reply], Any]] = {

@@ -63,7 +63,7 @@ class Learner:
         self.played: list[Transcript] = []
         """The last step's episodes."""
         self.guards, self.spent = guards, Spent()
-        self.successes = Successes() if settings.replays and not self.checked.stateful else None
+        self.successes = Successes(guards) if settings.replays and not self.checked.stateful else None
 
     def stateful(self) -> Stateful:
         shared = {"policy": self.policy, "value": self.value_head, "optimizer": self._optimizer}
@@ -136,10 +136,14 @@ class Learner:
 
     def _replay(self) -> None:
         """Imitate the rare successes. They are few, so this costs far less than finding the next."""
-        turns = self.successes.turns if self.successes else []
-        for _ in range(self._settings.replays if turns else 0):
-            for turn in turns:
-                (-self.policy.rescore([turn])[0].sum() / len(turns)).backward()
+        lessons = self.successes.lessons() if self.successes else []
+        for _ in range(self._settings.replays if lessons else 0):
+            for start in range(0, len(lessons), size := max(self._settings.micro_batch // 2, 1)):
+                shares, turns = zip(
+                    *((share, turn) for share, own in lessons[start : start + size] for turn in own), strict=True
+                )
+                found = self.policy.rescore(turns)[0].split([len(turn.ids) for turn in turns])
+                (-torch.stack([share * each.sum() for share, each in zip(shares, found, strict=True)]).sum()).backward()
             self._update()
 
     def _is_idle(self, rollouts: Rollouts, advantages: Tensor) -> bool:

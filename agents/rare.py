@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dialogym.agents.guards import Guards
 from dialogym.corpus.transcripts import Transcript, Turn, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.models.chat import ChatModel
@@ -15,18 +16,20 @@ MOST_FRUITLESS = 384
 _RARE = 0.15
 _REMEMBERED = 12
 _SENTENCES = 3
+_FAULTY = 0.2  # what each fault leaves of the weight of a success
 
 
 class Successes:
     """A success is a whole episode that earned more than the one reward which nearly all the others got."""
 
-    def __init__(self) -> None:
+    def __init__(self, guards: Guards | None = None) -> None:
+        self._guards = guards
         self.usual: float | None = None
         self.is_rare = True
         """Once it is not, it never is again."""
         self.fruitless = self.searched = 0
         """The episodes before the first success, and those that were played only to find it."""
-        self._found: list[list[list[list[int]]]] = []
+        self._found: list[tuple[float, list[list[list[int]]]]] = []
 
     @property
     def is_searching(self) -> bool:
@@ -39,12 +42,13 @@ class Successes:
 
     @property
     def longest(self) -> int:
-        return max((len(turn.ids) for turn in self.turns), default=0)
+        return max((len(ids) for _, episode in self._found for _, ids in episode), default=0)
 
-    @property
-    def turns(self) -> list[Turn]:
-        """Those of the last few successes, while they are rare."""
-        return [Turn(prompt, ids, [], "") for episode in self._found for prompt, ids in episode]
+    def lessons(self) -> list[tuple[float, list[Turn]]]:
+        """The remembered episodes, each with its share of an update."""
+        shares = _FAULTY ** np.array([faults for faults, _ in self._found], float)
+        episodes = ([Turn(prompt, ids, [], "") for prompt, ids in episode] for _, episode in self._found)
+        return [*zip((shares / shares.sum()).tolist(), episodes, strict=True)]
 
     def note(self, played: Sequence[Transcript]) -> None:
         rewards = rewards_of(played)
@@ -56,13 +60,18 @@ class Successes:
         self.fruitless += len(played) * self.is_searching
 
     def remember(self, played: Sequence[Transcript]) -> None:
-        """One success for each prompt, so that no single wording takes over."""
-        better = {repr(each.prompt): each for each in played if each.reward > (self.usual or 0) and not each.cut}
-        found = self._found + [[[turn.prompt, turn.ids] for turn in each.turns] for each in better.values()]
-        self._found = found[-_REMEMBERED:] if self.is_rare else []
+        """One success for each prompt, so that no single wording takes over. Those with the fewest faults stay."""
+        if not self.is_rare:
+            self._found = []
+        elif better := [each for each in played if each.reward > (self.usual or 0) and not each.cut]:
+            faults = self._guards.faults(better).values() if self._guards else ()
+            counts = sum((own for _, own in faults), np.zeros(len(better))).tolist()
+            ranked = sorted(zip(counts, better, strict=True), key=lambda pair: -pair[0])
+            found = {repr(each.prompt): (n, [[turn.prompt, turn.ids] for turn in each.turns]) for n, each in ranked}
+            self._found = sorted([*found.values(), *self._found], key=lambda pair: pair[0])[:_REMEMBERED]
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {name: value for name, value in vars(self).items() if name != "_guards"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
