@@ -87,8 +87,7 @@ class Learner:
                 self._search(self.successes)
             if not (self.successes and self.successes.is_searching):
                 self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
-            pays_cut = "unfinished" in settings.expect or bool(settings.data)
-            net = processes.share(paid(everyones, settings.samples, self.guards, pays_cut))
+            net = processes.share(paid(everyones, settings.samples, self.guards, settings.pay_cut))
             with record_function("step/reference"):
                 rollouts = self.rollouts(net)
             advantages = self.checked.advantages(rollouts)

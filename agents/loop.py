@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import torch
 
 from dialogym.agents.algorithms import others_lead
-from dialogym.models.fitting import Best
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix
 from dialogym.runs.checkpoints import Stateful, TrainerCheckpoints
@@ -40,25 +39,30 @@ class Choice:
 
     def __init__(self, weights: Sequence[torch.Tensor], patience: int, spent: Callable[[], float]) -> None:
         """A `patience` of 0 keeps the last step. `spent` is the share of any other budget that is used up."""
-        self._weights, self._patience, self.spent = weights, patience, spent
-        self.best, self.checked, self.waited = Best(every=0), 0, 0
+        self._weights, self._patience, self.spent = weights if patience else (), patience, spent
+        self.kept = self.checked = self.waited = 0
+        self._highest, self._copies = -math.inf, list[torch.Tensor]()
 
-    def offer(self, step: int, value: float) -> None:
-        self.best.offer(step, -value if self._patience else -step, self._weights if self._patience else ())
-        self.checked, self.waited = step, 0 if self.best.step == step else self.waited + 1
+    def offer(self, step: int, value: float, error: float) -> None:
+        """A step that is within one `error` of the best is kept in its place, since it has learned from more."""
+        if not self._patience or not step or value > self._highest - error:
+            self.kept, self._copies = step, [each.detach().to("cpu", copy=True) for each in self._weights]
+        self.checked, self.waited = step, 0 if value > self._highest else self.waited + 1
+        self._highest = max(self._highest, value)
 
     @property
     def is_stale(self) -> bool:
         return 0 < self._patience <= self.waited
 
     def restore(self) -> None:
-        self.best.restore(self._weights)
+        for weight, copy in zip(self._weights, self._copies, strict=True):
+            weight.data.copy_(copy)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": vars(self.best), "checked": self.checked, "waited": self.waited}
+        return {name: getattr(self, name) for name in ("kept", "checked", "waited", "_highest", "_copies")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.checked, self.waited = Best(**state["best"]), state["checked"], state["waited"]
+        vars(self).update(state)
 
 
 def train(

@@ -16,7 +16,7 @@ MOST_FRUITLESS = 384
 _RARE = 0.15
 _REMEMBERED = 12
 _SENTENCES = 3
-_FAULTY = 0.2  # what each fault leaves of the weight of a success
+_FAULTY = 0.5  # what each fault leaves of the weight of a success
 
 
 class Successes:
@@ -29,25 +29,24 @@ class Successes:
         """Once it is not, it never is again."""
         self.fruitless = self.searched = 0
         """The episodes before the first success, and those that were played only to find it."""
+        self.longest = 0
+        """The most tokens in a turn of any success."""
         self._found: list[tuple[float, list[list[list[int]]]]] = []
 
     @property
     def is_searching(self) -> bool:
-        return self.is_rare and self.usual is not None and not self._found
+        return self.is_rare and self.usual is not None and not self.longest
 
     @property
     def wants_more(self) -> bool:
         """A model that imitates only a few would say them to everyone."""
         return self.is_rare and self.usual is not None and len(self._found) < _REMEMBERED
 
-    @property
-    def longest(self) -> int:
-        return max((len(ids) for _, episode in self._found for _, ids in episode), default=0)
-
     def lessons(self) -> list[tuple[float, list[Turn]]]:
-        """The remembered episodes, each with its share of an update."""
+        """The remembered episodes, each with its share of an update. A full set serves once, since more will come."""
         shares = _FAULTY ** np.array([faults for faults, _ in self._found], float)
-        episodes = ([Turn(prompt, ids, [], "") for prompt, ids in episode] for _, episode in self._found)
+        episodes = [[Turn(prompt, ids, [], "") for prompt, ids in episode] for _, episode in self._found]
+        self._found = self._found if len(self._found) < _REMEMBERED else []
         return [*zip((shares / shares.sum()).tolist(), episodes, strict=True)]
 
     def note(self, played: Sequence[Transcript]) -> None:
@@ -69,6 +68,7 @@ class Successes:
             ranked = sorted(zip(counts, better, strict=True), key=lambda pair: -pair[0])
             found = {repr(each.prompt): (n, [[turn.prompt, turn.ids] for turn in each.turns]) for n, each in ranked}
             self._found = sorted([*found.values(), *self._found], key=lambda pair: pair[0])[:_REMEMBERED]
+            self.longest = max(self.longest, *(len(turn.ids) for each in better for turn in each.turns))
 
     def state_dict(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_guards"}

@@ -18,7 +18,7 @@ from dialogym.settings import (
 )
 
 CHAT, NEGOTIATION = "dialogym/Chat-v0", "dialogym/Negotiation-v0"
-TOKEN_BUDGET = 30_000
+TOKEN_BUDGET = 24_000
 LEAST_CAP, HIGHEST_CAPS = 32, {"cpu": 128, "cuda": 512}
 """Of a cap on a reply's tokens that is chosen from the starting model's replies."""
 _LEARN_SIZES: dict[str, dict[str, Any]] = {
@@ -52,15 +52,16 @@ _SB3_PRESETS: dict[str, dict[str, Any]] = {
 class LearnerGroup(StepSettings):
     """Reinforcement learning"""
 
-    rate: float = setting(4e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
-    anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
+    rate: float = setting(5e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
+    anchor: float = setting(0.1, "weight of the KL from the model before training", ge=0)
     momentum: float = setting(0.6, "Adam's first beta; with more, a short run overshoots", ge=0, lt=1)
     guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
+    pay_cut: bool = setting(False, "pay a reply that the cap cut off as if it were whole")
     patience: int = setting(3, "stop after so many checks with no better model; 0 also keeps the last model", ge=0)
     token_budget: int = setting(
         0, f"stop after sampling so many tokens (default: {TOKEN_BUDGET:,} on a CPU, unless --steps is given)", ge=0
     )
-    replays: int = setting(2, "more updates in a step on a rare reward's successes; 0 also ends their search", ge=0)
+    replays: int = setting(1, "more updates in a step on a rare reward's successes; 0 also ends their search", ge=0)
     micro_batch: int = setting(8, "episodes in one backward pass; fewer take less memory", ge=1)
     micro_tokens: int = setting(4096, "most tokens in one backward pass; halved when memory runs out", ge=1)
     checkpointing: bool = setting(False, "compute activations again in the backward pass: less memory, more time")

@@ -30,3 +30,14 @@ def sympathy(episodes: Episodes) -> list[bool]:
     """The query has bad news, and the reply is sorry for it."""
     pairs = zip(episodes.queries, episodes.responses, strict=True)
     return [bool(_BAD_NEWS.search(query) and _SYMPATHY.search(reply)) for query, reply in pairs]
+
+
+def names_topic(episodes: Episodes) -> list[bool]:
+    """The reply's first sentence has the word in its row's column `topic`."""
+    firsts = (re.split(r"[.!?\n]", text.lower())[0] for text in episodes.responses)
+    return [topic in first for topic, first in zip(episodes.extras["topic"], firsts, strict=True)]
+
+
+def brief(episodes: Episodes) -> list[float]:
+    """The fewer words, the better: 1 for none, and 0 for a hundred."""
+    return [1 - len(text.split()) / 100 for text in episodes.responses]

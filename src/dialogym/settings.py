@@ -468,7 +468,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }  # fmt: skip
 
-PLAIN_LEARNING = {"guard": False, "patience": 0, "replays": 0, "momentum": 0.9}
+PLAIN_LEARNING = {"guard": False, "patience": 0, "replays": 0, "momentum": 0.9, "pay_cut": True}
 """The settings with which `learn` only follows the gradient."""
 _ADDED: dict[str, dict[str, Any]] = {
     "joint_weight": {"exact_tuning": True},

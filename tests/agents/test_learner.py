@@ -76,7 +76,9 @@ def test_a_tiny_model_learns_to_recall_an_earlier_turn(tiny, algorithm):
     recalls = Mix(lambda episodes: [said(each)[1] in each[0]["content"] for each in episodes.dialogues], None)
     talks = Conversations(Chat, recalls, None, open_policy(lambda dialogues: ["So?"] * len(dialogues)), 2)
     prompts = [as_dialogue(f"I like {word}") for word in ("tea", "jazz")]
-    settings = LearnSettings(algorithm=algorithm, batch=2, samples=16, micro_batch=32, rate=2e-3, anchor=0.01)
+    settings = LearnSettings(
+        algorithm=algorithm, batch=2, samples=16, micro_batch=32, rate=2e-3, anchor=0.01, momentum=0.9
+    )
     learner = Learner(policy, talks, prompts, settings)
     rewards = [learner.step()["reward"] for _ in range(55)]
     assert rewards[0] < 0.75

@@ -85,7 +85,7 @@ def test_in_cascade_it_lowers_the_reward_and_the_verdict_sets_the_status(cli, ru
 
 def test_in_learn_it_lowers_the_reward(cli, tiny):
     options = ["--model", tiny.gpt2, "--prompts", "prompts.txt", "--reward", "mine.py:long", "--steps", 12]
-    options += flags(LEARN | {"batch": 8, "anchor": 0})
+    options += flags(LEARN | {"batch": 8, "anchor": 0, "patience": 0})
     assert cli("learn", "--algorithm", "mine.py:Contrary", *options, "--out", "out").status == 0
     assert gain("out") < -3
 

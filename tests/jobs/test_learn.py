@@ -238,7 +238,7 @@ def test_it_keeps_the_best_model_on_validation_prompts_and_stops_when_none_is_be
     report = learn(steps=60, **options)
     checks = {row["step"]: row["check/reward"] for row in lines(report, "metrics.jsonl") if "check/reward" in row}
     kept, held_out = report["kept"], {row["query"] for row in lines(report)}
-    assert 0 < kept["step"] == max(checks, key=checks.get) == kept["steps"] - 6
+    assert 0 < max(checks, key=checks.get) == kept["steps"] - 6 <= kept["step"] < kept["steps"]
     assert (kept["validation_prompts"], report["guards"]) == (15, {})
     assert not seen[True] & held_out
     assert len(seen[False] - seen[True] - held_out) >= 15

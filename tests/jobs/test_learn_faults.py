@@ -142,7 +142,7 @@ def test_a_reward_for_some_prompts_may_leave_whole_steps_unscored(learn):
             return [1 if "tea" in query else None for query in episodes.queries]
 
     reward = OfTea()
-    report = learn(reward=reward, test_prompts=["Some tea?"], batch=1, steps=6)
+    report = learn(reward=reward, test_prompts=["Some tea?"], batch=1, steps=6, replays=0)
     assert set(logged(report, "unscored").values()) == {0, 1}
     assert [step for step in reward.steps if step] == [1, 2, 3, 4, 5]  # asking again left no trace
 

@@ -87,7 +87,7 @@ class Training:
         loop.train(self._stage, self._learner, check, folder, settings, log, choice if can_end else None)
         taken = choice.checked if can_end else settings.steps
         ending = "" if taken == settings.steps else self._ending()
-        kept = {"step": choice.best.step if can_end else taken, "steps": taken, "ending": ending}
+        kept = {"step": choice.kept if can_end else taken, "steps": taken, "ending": ending}
         kept["validation_prompts"] = len(self._checked) if settings.patience else 0
         return {"kept": kept, "guards": self._guards.prices if self._guards else {}}
 
@@ -99,7 +99,8 @@ class Training:
             if self._guards:
                 self._guards.begin(sampled, decoded)
         value = self._guards.value(sampled, decoded) if self._guards else mean_reward(sampled + decoded)
-        self._choice.offer(step, value)
+        groups = [*np.repeat(range(len(decoded)), len(sampled) // len(decoded)), *range(len(decoded))]
+        self._choice.offer(step, value, Estimate.of_groups(rewards_of(sampled + decoded), np.array(groups)).error)
         return sampled + decoded
 
     def _spent(self) -> float:

@@ -87,10 +87,6 @@ class Best:
         if loss < self.loss or not step:
             self.step, self.loss, self.weights = step, loss, [each.detach().to("cpu", copy=True) for each in weights]
 
-    def restore(self, weights: Collection[Tensor]) -> None:
-        for weight, kept in zip(weights, self.weights, strict=False):
-            weight.data.copy_(kept)
-
 
 def fit(
     network: nn.Module,
@@ -158,7 +154,7 @@ def fit(
             progress.advance()
             progress.finish()
             break
-    if best:
-        best.restore(parameters)
+    for parameter, kept in zip(parameters, best.weights if best else (), strict=False):
+        parameter.data.copy_(kept)
     optimizer.zero_grad()
     network.eval()
