@@ -1,7 +1,7 @@
 """Guards hold a few general faults of replies at the starting model's level, by prices that adjust themselves.
 
-A price is a share of what a reply gained, and never all of it. So a guard decides among the replies that the reward
-likes. Where all the right replies have some fault, as a task's labels do, they still beat the wrong ones.
+A price is a share of what a reply gained. It takes all of that only while replies without a fault gain as much. Where
+all the right replies have some fault, as a task's labels do, they therefore still beat the wrong ones.
 """
 
 import math
@@ -19,7 +19,7 @@ from dialogym.verdict.signs import NOT_FOR_TASKS, breaks_off, is_thin, loops, re
 
 GUARDS = ("drift", "echo", "unfinished", "catch-phrase", "gutted", "repetition")
 """Each is named after the verdict's sign that it keeps away."""
-_HIGHEST_PRICE, _MEMORY = 0.9, 0.9
+_MEMORY = 0.9
 _SLACK, _CHECK_SLACK = 0.05, 0.1  # in shares of replies
 _CLEAR_RISE = 0.2
 _RIVALS = 32  # earlier prompts, against which a reply must suit its own
@@ -85,8 +85,8 @@ class Guards:
 
     @property
     def _most_taken(self) -> float:
-        """Of a reply's gain: half, and nearly all where replies without a fault can gain as much."""
-        return 0.5 + 0.45 * self._reach**2
+        """Of a reply's gain: half, and more than all where replies without a fault can gain as much."""
+        return 0.5 + 0.7 * self._reach**2
 
     def value(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> float:
         """What a checkpoint is worth: its mean reward, less a share of its gain if it has a fault more than the start.
@@ -102,10 +102,10 @@ class Guards:
                     self._move(name, rise)
                     worst = max(worst, rise)
         start, now = mean_reward([*self._start[0], *self._start[1]]), mean_reward([*sampled, *decoded])
-        return now - self._most_taken * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
+        return now - min(self._most_taken, 0.9) * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
 
     def _move(self, name: str, excess: float) -> None:
-        self.prices[name] = float(np.clip(self.prices[name] + excess, 0, _HIGHEST_PRICE))
+        self.prices[name] = float(np.clip(self.prices[name] + excess, 0, 1))
 
     def _measure(self, contrast: Contrast, phrases: Sequence[str]) -> dict[str, list[np.ndarray]]:
         """For each guard and side, the share of each episode's turns that have the fault."""

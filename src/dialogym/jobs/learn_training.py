@@ -80,7 +80,11 @@ class Training:
             if not step:
                 begin()
             found = reporter.check(self._before, self._check(step))
-            log.warn(found["warnings"])
+            guarded, told = (
+                self._guards.prices if self._guards else (),
+                zip(found["signs"], found["warnings"], strict=True),
+            )
+            log.warn([text.partition(" Train again")[0] if name in guarded else text for name, text in told])
             return {f"check/{name}": value for name, value in found["after"].items() if value is not None}
 
         can_end = settings.patience or settings.token_budget or settings.replays
