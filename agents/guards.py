@@ -1,7 +1,8 @@
 """Guards hold a few general faults of replies at the starting model's level, by prices that adjust themselves.
 
-A price is a share of what a reply gained. It takes all of that only while replies without a fault gain as much. Where
-all the right replies have some fault, as a task's labels do, they therefore still beat the wrong ones.
+A price is a share of what a reply gained, and never all of it. So a guard decides among the replies that the reward
+likes. Where all the right replies have some fault, as a task's labels do, they still beat the wrong ones. Prices that
+could take a whole gain would keep the model from learning the reward at all.
 """
 
 import math
@@ -85,8 +86,8 @@ class Guards:
 
     @property
     def _most_taken(self) -> float:
-        """Of a reply's gain: half, and more than all where replies without a fault can gain as much."""
-        return 0.5 + 0.7 * self._reach**2
+        """Of a reply's gain: half, and more where replies without a fault can gain as much."""
+        return 0.5 + 0.3 * self._reach**2
 
     def value(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> float:
         """What a checkpoint is worth: its mean reward, less a share of its gain if it has a fault more than the start.
@@ -102,7 +103,7 @@ class Guards:
                     self._move(name, rise)
                     worst = max(worst, rise)
         start, now = mean_reward([*self._start[0], *self._start[1]]), mean_reward([*sampled, *decoded])
-        return now - min(self._most_taken, 0.9) * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
+        return now - self._most_taken * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
 
     def _move(self, name: str, excess: float) -> None:
         self.prices[name] = float(np.clip(self.prices[name] + excess, 0, 1))

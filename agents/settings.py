@@ -52,8 +52,8 @@ _SB3_PRESETS: dict[str, dict[str, Any]] = {
 class LearnerGroup(StepSettings):
     """Reinforcement learning"""
 
-    rate: float = setting(5e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
-    anchor: float = setting(0.1, "weight of the KL from the model before training", ge=0)
+    rate: float = setting(6e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
+    anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
     momentum: float = setting(0.6, "Adam's first beta; with more, a short run overshoots", ge=0, lt=1)
     guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
     pay_cut: bool = setting(False, "pay a reply that the cap cut off as if it were whole")
