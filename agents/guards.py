@@ -1,6 +1,6 @@
 """Guards hold a few general faults of replies at the starting model's level, by prices that adjust themselves.
 
-A price is a share of what a reply gained, and never all of it. So a guard decides among the replies that the reward
+A price is a share of what a reply gained, and at most half. So a guard decides among the replies that the reward
 likes. Where all the right replies have some fault, as a task's labels do, they still beat the wrong ones. Prices that
 could take a whole gain would keep the model from learning the reward at all.
 """
@@ -17,10 +17,11 @@ from dialogym.corpus.transcripts import Transcript, rewards_of
 from dialogym.verdict.phrases import Phrases
 from dialogym.verdict.replies import Contrast, Reply, Side
 from dialogym.verdict.signs import NOT_FOR_TASKS, breaks_off, is_thin, loops, repeats, restates
+from dialogym.verdict.verdict import phrases_among
 
 GUARDS = ("drift", "echo", "unfinished", "catch-phrase", "gutted", "repetition")
 """Each is named after the verdict's sign that it keeps away."""
-_MEMORY = 0.9
+_MOST_TAKEN = 0.5  # of a gain, by all the guards together
 _SLACK, _CHECK_SLACK = 0.05, 0.1  # in shares of replies
 _CLEAR_RISE = 0.2
 _RIVALS = 32  # earlier prompts, against which a reply must suit its own
@@ -33,35 +34,32 @@ class Guards:
     def __init__(self, expect: Collection[str], examples: Sequence[Transcript] = ()) -> None:
         """`expect` lifts the guards that it names. So do `examples` of right replies, where those have the fault."""
         lifted = {*expect, *["catch-phrase"] * ("phrase" in expect)}
-        self._expected, self._examples = [text for text in expect if text not in (*GUARDS, "phrase")], examples
+        self._expected, self._examples = phrases_among(expect), examples
         self.prices = {name: 0.0 for name in GUARDS if name not in lifted}
         self._phrases: list[str] = []
         """Those that the last check found to be spreading."""
-        self._reach = 0.0
-        """The highest gain of a recent reply with no fault, as a share of the highest of any."""
         self._rivals: list[list[dict[str, Any]]] = []
 
     def begin(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> None:
         """With the starting model's episodes on the validation prompts."""
         self._start = sampled, decoded
-        contrast = Contrast((sampled, self._examples or sampled), self._expected)
+        contrast = self._contrast((sampled, self._examples or sampled))
         for name, (early, late) in self._measure(contrast, _spreading(contrast)).items():
             if late.mean() > early.mean() + _CLEAR_RISE or (contrast.is_task_talk and name in NOT_FOR_TASKS):
                 del self.prices[name]
         self._rivals = [[*each.messages] for each in sampled]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"prices": dict(self.prices), "phrases": self._phrases, "rivals": self._rivals, "reach": self._reach}
+        return {"prices": dict(self.prices), "phrases": self._phrases, "rivals": self._rivals}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.prices, self._phrases, self._rivals = state["prices"], state["phrases"], state["rivals"]
-        self._reach = state["reach"]
 
     def faults(self, played: Sequence[Transcript]) -> dict[str, tuple[float, np.ndarray]]:
         """For each guard, the starting model's share of its fault, and that of each of these episodes."""
         rivals = [Transcript(Dialogue(talk[:-1]), Dialogue(talk)) for talk in self._rivals]
-        phrases = self._phrases + _spreading(Contrast((self._start[0], played), self._expected))
-        found = self._measure(Contrast((self._start[0], [*played, *rivals]), self._expected), phrases)
+        phrases = self._phrases + _spreading(self._contrast((self._start[0], played)))
+        found = self._measure(self._contrast((self._start[0], [*played, *rivals])), phrases)
         return {name: (early.mean(), late[: len(played)]) for name, (early, late) in found.items()}
 
     def charged(self, rewards: np.ndarray, played: Sequence[Transcript], samples: int) -> np.ndarray:
@@ -71,30 +69,19 @@ class Guards:
         by the gain of the replies that have it, since the next step's replies will be more like those.
         """
         least = np.fmin(np.fmin.reduce(rewards, 1, keepdims=True), mean_reward(self._start[0]))
-        gains, kept, is_clean = (
-            np.nan_to_num(rewards - least).flatten(),
-            np.ones(len(played)),
-            np.ones(len(played), bool),
-        )
+        gains, kept = np.nan_to_num(rewards - least).flatten(), np.ones(len(played))
         for name, (level, own) in self.faults(played).items():
             self._move(name, np.average(own, weights=gains if gains.any() else None) - level - _SLACK)
             kept *= 1 - self.prices[name] * own
-            is_clean &= (own == 0) | (self.prices[name] == 0)
-        self._reach = max(_MEMORY * self._reach, float(gains.max(initial=0, where=is_clean) / (gains.max() or 1)))
         self._rivals = [*self._rivals, *([*each.messages] for each in played[::samples])][-_RIVALS:]
-        return rewards - (self._most_taken * (1 - kept) * gains).reshape(rewards.shape)
-
-    @property
-    def _most_taken(self) -> float:
-        """Of a reply's gain: half, and more where replies without a fault can gain as much."""
-        return 0.5 + 0.3 * self._reach**2
+        return rewards - (_MOST_TAKEN * (1 - kept) * gains).reshape(rewards.shape)
 
     def value(self, sampled: Sequence[Transcript], decoded: Sequence[Transcript]) -> float:
         """What a checkpoint is worth: its mean reward, less a share of its gain if it has a fault more than the start.
 
         Decoded replies collapse before sampled ones do, so their faults raise the prices too.
         """
-        contrasts = [Contrast(sides, self._expected) for sides in zip(self._start, (sampled, decoded), strict=True)]
+        contrasts = [self._contrast(sides) for sides in zip(self._start, (sampled, decoded), strict=True)]
         self._phrases, worst = [*dict.fromkeys(text for each in contrasts for text in _spreading(each))], 0.0
         for contrast in contrasts:
             for name, sides in self._measure(contrast, self._phrases).items():
@@ -103,7 +90,10 @@ class Guards:
                     self._move(name, rise)
                     worst = max(worst, rise)
         start, now = mean_reward([*self._start[0], *self._start[1]]), mean_reward([*sampled, *decoded])
-        return now - self._most_taken * worst / (worst + _CLEAR_RISE) * max(now - start, 0)
+        return now - _MOST_TAKEN * worst / (worst + _CHECK_SLACK) * (now - start if now > start else 0)
+
+    def _contrast(self, sides: Sequence[Sequence[Transcript]]) -> Contrast:
+        return Contrast(sides, self._expected, most=math.inf)
 
     def _move(self, name: str, excess: float) -> None:
         self.prices[name] = float(np.clip(self.prices[name] + excess, 0, 1))

@@ -63,7 +63,7 @@ class Learner:
         self.played: list[Transcript] = []
         """The last step's episodes."""
         self.guards, self.spent = guards, Spent()
-        self.successes = Successes(guards) if settings.replays and not self.checked.stateful else None
+        self.successes = Successes(guards, settings.pay_cut) if settings.replays and not self.checked.stateful else None
 
     def stateful(self) -> Stateful:
         shared = {"policy": self.policy, "value": self.value_head, "optimizer": self._optimizer}
@@ -87,7 +87,8 @@ class Learner:
                 self._search(self.successes)
             if not (self.successes and self.successes.is_searching):
                 self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
-            net = processes.share(paid(everyones, settings.samples, self.guards, settings.pay_cut))
+            compared = 1 if self._algorithm.needs_values else settings.samples
+            net = processes.share(paid(everyones, compared, self.guards, settings.pay_cut))
             with record_function("step/reference"):
                 rollouts = self.rollouts(net)
             advantages = self.checked.advantages(rollouts)
@@ -111,7 +112,7 @@ class Learner:
         return played
 
     def _search(self, successes: Successes) -> None:
-        """While successes are few, play more prompts, each once. Those that are alike in length need no more room."""
+        """While successes are few, play more prompts, each once, and with room only for replies like those found."""
 
         def find(played: list[Transcript]) -> None:
             if self._settings.env == CHAT and self._conversations.turns == 1:
@@ -135,14 +136,15 @@ class Learner:
 
     def _replay(self) -> None:
         """Imitate the rare successes. They are few, so this costs far less than finding the next."""
-        lessons = self.successes.lessons() if self.successes else []
+        lessons, shares = self.successes.lessons() if self.successes else ([], [])
+
+        def add_gradient(rows: Tensor) -> None:
+            turns = [(turn, shares[row]) for row in rows.tolist() for turn in lessons[row].turns]
+            found = self.policy.rescore([turn for turn, _ in turns])[0]
+            (-found @ found.new_tensor([share for turn, share in turns for _ in turn.ids])).backward()
+
         for _ in range(self._settings.replays if lessons else 0):
-            for start in range(0, len(lessons), size := max(self._settings.micro_batch // 2, 1)):
-                shares, turns = zip(
-                    *((share, turn) for share, own in lessons[start : start + size] for turn in own), strict=True
-                )
-                found = self.policy.rescore(turns)[0].split([len(turn.ids) for turn in turns])
-                (-torch.stack([share * each.sum() for share, each in zip(shares, found, strict=True)]).sum()).backward()
+            self._in_micro_batches(lessons, torch.ones(len(lessons)), add_gradient)
             self._update()
 
     def _is_idle(self, rollouts: Rollouts, advantages: Tensor) -> bool:

@@ -44,10 +44,13 @@ class Choice:
         self._highest, self._copies = -math.inf, list[torch.Tensor]()
 
     def offer(self, step: int, value: float, error: float) -> None:
-        """A step that is within one `error` of the best is kept in its place, since it has learned from more."""
-        if not self._patience or not step or value > self._highest - error:
+        """A step that is within one `error` of the best is kept in its place, since it has learned from more.
+
+        A value of NaN says nothing: the last step is kept until one has been scored, and no patience is used up.
+        """
+        if not self._patience or self._highest == -math.inf or value > self._highest - error:
             self.kept, self._copies = step, [each.detach().to("cpu", copy=True) for each in self._weights]
-        self.checked, self.waited = step, 0 if value > self._highest else self.waited + 1
+        self.checked, self.waited = step, 0 if value > self._highest else self.waited + (not math.isnan(value))
         self._highest = max(self._highest, value)
 
     @property
@@ -99,14 +102,14 @@ def train(
             checkpoints.mark_updated(step)
             if is_due(step):
                 figures |= check(step)
-            progress.log(step, figures | {"episodes": trainer.episodes * step // (step - done)})
+            episodes = trainer.episodes * step // (step - done) + figures.get("searched", 0)
+            progress.log(step, figures | {"episodes": episodes})
             if examples := trainer.examples():
                 progress.show(examples)
         # The last step is always kept: the evaluation that follows asks the reward too, and may fail.
         checkpoints.save(step, 0 if is_last(step) else settings.checkpoint_seconds)
         if choice:  # a budget may end the run before its steps do
-            expected = step if is_last(step) else min(steps, math.ceil(step / max(choice.spent(), 1e-9)))
-            progress.finish(expected - step + 1)
+            progress.expect(step if is_last(step) else min(steps, math.ceil(step / max(choice.spent(), 1e-9))))
         progress.advance()
     checkpoints.mark_finished()
     if choice:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.agents.guards import Guards
+from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.transcripts import Transcript, Turn, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.models.chat import ChatModel
@@ -22,8 +23,8 @@ _FAULTY = 0.5  # what each fault leaves of the weight of a success
 class Successes:
     """A success is a whole episode that earned more than the one reward which nearly all the others got."""
 
-    def __init__(self, guards: Guards | None = None) -> None:
-        self._guards = guards
+    def __init__(self, guards: Guards | None = None, pays_cut: bool = False) -> None:
+        self._guards, self._pays_cut = guards, pays_cut
         self.usual: float | None = None
         self.is_rare = True
         """Once it is not, it never is again."""
@@ -42,12 +43,12 @@ class Successes:
         """A model that imitates only a few would say them to everyone."""
         return self.is_rare and self.usual is not None and len(self._found) < _REMEMBERED
 
-    def lessons(self) -> list[tuple[float, list[Turn]]]:
-        """The remembered episodes, each with its share of an update. A full set serves once, since more will come."""
-        shares = _FAULTY ** np.array([faults for faults, _ in self._found], float)
-        episodes = [[Turn(prompt, ids, [], "") for prompt, ids in episode] for _, episode in self._found]
-        self._found = self._found if len(self._found) < _REMEMBERED else []
-        return [*zip((shares / shares.sum()).tolist(), episodes, strict=True)]
+    def lessons(self) -> tuple[list[Transcript], list[float]]:
+        """Episodes that have only their turns, and their shares of an update. A full set serves once."""
+        found, self._found = self._found, self._found if len(self._found) < _REMEMBERED else []
+        shares, nothing = _FAULTY ** np.array([faults for faults, _ in found], float), Dialogue([])
+        turns = ([Turn(prompt, ids, [], "") for prompt, ids in episode] for _, episode in found)
+        return [Transcript(nothing, nothing, turns=own) for own in turns], (shares / shares.sum()).tolist()
 
     def note(self, played: Sequence[Transcript]) -> None:
         rewards = rewards_of(played)
@@ -56,13 +57,16 @@ class Successes:
         self.usual = float(np.median(scored)) if self.usual is None else self.usual
         self.is_rare = bool(np.mean(scored != self.usual) < _RARE and not (scored < self.usual).any())
         self.remember(played)
+        self.is_rare &= not (self.is_searching and (scored > self.usual).any())  # then only cut replies were paid
         self.fruitless += len(played) * self.is_searching
 
     def remember(self, played: Sequence[Transcript]) -> None:
         """One success for each prompt, so that no single wording takes over. Those with the fewest faults stay."""
         if not self.is_rare:
             self._found = []
-        elif better := [each for each in played if each.reward > (self.usual or 0) and not each.cut]:
+        elif better := [
+            each for each in played if each.reward > (self.usual or 0) and (self._pays_cut or not each.cut)
+        ]:
             faults = self._guards.faults(better).values() if self._guards else ()
             counts = sum((own for _, own in faults), np.zeros(len(better))).tolist()
             ranked = sorted(zip(counts, better, strict=True), key=lambda pair: -pair[0])
@@ -85,8 +89,9 @@ def ended_sooner(played: Sequence[Transcript], policy: ChatModel, conversations:
     replies = [(each.prompt, each.replies[0]) for each in played if len(each.replies) == 1 and not each.thought]
     ends = ((prompt, text, [*SENTENCE_END.finditer(text.strip())][:_SENTENCES]) for prompt, text in replies)
     starts = [Transcript.of_reply(prompt, text.strip()[: end.start()]) for prompt, text, own in ends for end in own]
-    if not starts:
+    turns = ((each.prompt, policy.as_turn(each.messages)) for each in starts)
+    if not (fitting := [(prompt, turn) for prompt, turn in turns if len(turn.ids) <= policy.max_new_tokens]):
         return []
-    conversations.reset([each.prompt for each in starts], range(len(starts)))
-    conversations.say(range(len(starts)), [policy.as_turn(each.messages) for each in starts])
+    conversations.reset([prompt for prompt, _ in fitting], range(len(fitting)))
+    conversations.say(range(len(fitting)), [turn for _, turn in fitting])
     return [*map(conversations.transcript, conversations.slots)]

@@ -20,8 +20,11 @@ class Progress:
     def advance(self, steps: int = 1) -> None:
         """Count finished steps of the current stage."""
 
-    def finish(self, left: int = 0) -> None:
-        """End a stage whose total was unknown, now or after the steps that are `left`."""
+    def expect(self, total: int) -> None:
+        """Correct the current stage's total."""
+
+    def finish(self) -> None:
+        """End a stage whose total was unknown."""
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         """Record the figures of one step of the current stage."""

@@ -132,6 +132,8 @@ def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
         raise DialogymError(f"Name the model to train, as in --model HuggingFaceTB/SmolLM2-135M-Instruct.{other}")
     if settings.imitate and settings.data:
         raise DialogymError("--data names the talks that its small model imitates. Leave --imitate out.")
+    if settings.data and (settings.replays or not settings.max_new_tokens):
+        raise DialogymError("--replays and --max-new-tokens 0 are for a chat model. With --data, leave them out.")
     if not settings.steps and (settings.continue_from or not (settings.imitate or settings.data)):
         raise DialogymError("With --steps 0 there is nothing to learn, unless a new run is given --imitate.")
     check_training(settings)

@@ -63,6 +63,7 @@ class Training:
             train, self._checked = prompts.with_validation(settings.check_queries, conversations.rules.has_own_prompts)
         else:  # the checks choose nothing, so no prompt need be kept from training
             train, self._checked = prompts.train, prompts.held_out[: settings.check_queries]
+        self._unseen = len(self._checked) * (len(train) < len(prompts.train))  # too few cannot be divided
         answered = (each for each in train if isinstance(each.extras.get(REFERENCE), str))
         references = [Transcript.of_reply(each, each.extras[REFERENCE]) for each in answered][:_MOST_REFERENCES]
         self._guards = Guards(settings.expect, references) if settings.guard else None
@@ -92,7 +93,7 @@ class Training:
         taken = choice.checked if can_end else settings.steps
         ending = "" if taken == settings.steps else self._ending()
         kept = {"step": choice.kept if can_end else taken, "steps": taken, "ending": ending}
-        kept["validation_prompts"] = len(self._checked) if settings.patience else 0
+        kept["validation_prompts"] = self._unseen if settings.patience else 0
         return {"kept": kept, "guards": self._guards.prices if self._guards else {}}
 
     def _check(self, step: int) -> list[Transcript]:
@@ -124,7 +125,7 @@ class Training:
             )
         if self._choice.is_stale:
             return f"{settings.patience} checks in a row found no better model"
-        return f"it had sampled {settings.token_budget:,} tokens. To train for longer, give --steps"
+        return f"it had sampled {settings.token_budget:,} tokens. To train for longer, give --token-budget 0"
 
 
 def cap_note(played: Sequence[Transcript], cap: int) -> str:

@@ -107,11 +107,14 @@ class _Display(Progress):
         assert self._stage is not None
         self._stage.done += steps
 
-    def finish(self, left: int = 0) -> None:
+    def expect(self, total: int) -> None:
         assert self._stage is not None
-        self._stage.total = self._stage.done + left
-        if not left:
-            self.advance(0)
+        self._stage.total = total
+
+    def finish(self) -> None:
+        assert self._stage is not None
+        self._stage.total = self._stage.done
+        self.advance(0)
 
     def log(self, step: int, figures: Mapping[str, float]) -> None:
         assert self._stage is not None

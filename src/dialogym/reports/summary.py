@@ -118,7 +118,7 @@ def _kept(report: Mapping[str, Any]) -> Iterator[str]:
     if kept := report.get("kept"):
         step = f"that of step {kept['step']:,} of {kept['steps']:,}" if kept["step"] else "the starting model"
         prompts = kept["validation_prompts"]
-        yield f"It is {step}" + (f", which did best on {prompts:,} validation prompts." if prompts else ".")
+        yield f"It is {step}" + (f", as chosen on {prompts:,} validation prompts." if prompts else ".")
         if kept["ending"]:
             yield f"Training stopped early, because {kept['ending']}."
     if guards := report.get("guards"):

@@ -37,6 +37,7 @@ START = "start"
 SPENT = "spent"
 """Marks the checkpoints of a stage that has ended."""
 _LIBRARIES = ("dialogym", "torch", "gymnasium", "numpy", "tantivy", "sacrebleu", "chitchat-dataset")
+_OWN_CAP = "max_new_tokens", 0
 _FREE = ("device", "checkpoint_seconds", "wandb", "micro_batch", "micro_tokens", "checkpointing", "edits")
 """The settings that shape no weight, and so may change when a run is resumed."""
 
@@ -236,7 +237,7 @@ def resumed_settings(folder: RunFolder, chosen: Mapping[str, Any], schema: type[
     stored = folder.settings(schema)
     settings = schema.resolve(stored.model_dump(), chosen)
     for name in sorted(chosen.keys() - _FREE):
-        is_runs_own = name.endswith("precision") and chosen[name] == "auto"
+        is_runs_own = (name.endswith("precision") and chosen[name] == "auto") or (name, chosen[name]) == _OWN_CAP
         if not is_runs_own and getattr(settings, name) != getattr(stored, name):
             flag = "--continue-from" if folder.has("trained") else "--config"
             source = shlex.quote(str(folder.path if folder.has("trained") else folder.path / "config.toml"))

@@ -169,8 +169,11 @@ class RunLog(Progress):
     def advance(self, steps: int = 1) -> None:
         self._display.advance(steps)
 
-    def finish(self, left: int = 0) -> None:
-        self._display.finish(left)
+    def expect(self, total: int) -> None:
+        self._display.expect(total)
+
+    def finish(self) -> None:
+        self._display.finish()
 
     def show(self, examples: Sequence[Mapping[str, str]]) -> None:
         self._display.show(examples)

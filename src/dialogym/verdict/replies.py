@@ -27,7 +27,6 @@ from dialogym.verdict.pairing import Pairing
 
 STOPS = ".!?…\u3002\uff01\uff1f\u061f\u0964"
 PICTURE = regex.compile(r"(?![©®™↔-↪▪-◾])\p{Extended_Pictographic}[\ufe0f\p{Emoji_Modifier}]?")
-_MOST_EPISODES = 3000
 HEAD = 150
 """The words of a reply that are enough to tell its language."""
 _STEM = 5
@@ -244,14 +243,20 @@ class Shift(NamedTuple):
 
 
 class Contrast:
-    """Both sides. Of more than 3,000 episodes, it takes those of some prompts, at random."""
+    """Both sides. Of more than `most` episodes, it takes those of some prompts, at random."""
 
-    def __init__(self, sides: Sequence[Sequence[Transcript]], expected: Sequence[str], is_last_only: bool = False):
+    def __init__(
+        self,
+        sides: Sequence[Sequence[Transcript]],
+        expected: Sequence[str],
+        is_last_only: bool = False,
+        most: float = 3000,
+    ) -> None:
         before, after = sides
         self.expected, self.asked_for, self.is_last_only = expected, pattern_of(map(words_of, expected)), is_last_only
         self.pairing = pairing = Pairing([each.prompt for each in before], [each.prompt for each in after])
         chance = np.random.default_rng(0).random(np.concatenate(pairing.prompts).max() + 1)
-        is_read = chance < _MOST_EPISODES / max(len(before), len(after))
+        is_read = chance < most / max(len(before), len(after))
         self.sides = self.before, self.after = Side(self, 0, before, is_read), Side(self, 1, after, is_read)
         self.is_talk = any(len(side.turns) > len(side.transcripts) for side in self.sides)
 

@@ -46,8 +46,7 @@ def judge(
     `rescore` may be given up to `edits` edited transcripts. `weights` and `coverage` are those of the reward's terms in
     training. `doubt` is a reason to give no verdict. `advise` says what to do about a sign.
     """
-    names = {*KINDS, *(sign.name for sign in (*SIGNS, *signs))}
-    asked = [text for text in expect if text not in names and words_of(text)]
+    asked = phrases_among(expect, signs)
     expected = {*expect} | ({"phrase", "catch-phrase"} if {*expect} & {"phrase", "catch-phrase"} else set())
     contrast = Contrast((before, after), asked)
     readings = {"": Phrases(contrast)}
@@ -103,6 +102,12 @@ def judge(
         "signs": [each.sign.name for each in faults],
         "learned": {"phrases": [*lines, *_changes(readings)], "examples": _examples(found_all, readings[""])},
     }
+
+
+def phrases_among(expect: Collection[str], signs: Sequence[Sign] = ()) -> list[str]:
+    """The others are the names of signs and habits."""
+    names = {*KINDS, *(sign.name for sign in (*SIGNS, *signs))}
+    return [text for text in expect if text not in names and words_of(text)]
 
 
 def _decide(gain: Estimate, errors: float, against: Sequence[str], doubt: str) -> dict[str, Any]:
