@@ -60,7 +60,7 @@ def test_a_fault_that_spreads_gets_a_price_which_falls_when_it_is_gone(name):
     good, bad = np.reshape(net(step, 2, guards), (-1, 2)).T
     assert guards.prices[name] == pytest.approx(0.5 - 0.05)
     assert good.tolist() == [1] * 8
-    assert 0.4 <= bad.min() <= bad.max() <= 1 - 0.6 * 0.45
+    assert 0.5 <= bad.min() <= bad.max() <= 1 - 0.5 * 0.45
     for _ in range(10):
         assert net(groups(answered(1), answered(1)), 2, guards) == [1] * 16
     assert not any(guards.prices.values())
@@ -73,13 +73,13 @@ def test_a_fault_that_the_starting_model_had_costs_nothing():
     assert net(groups(answered(1), answered(1, FAULTS["repetition"])), 2, guards) == [1] * 16
 
 
-def test_a_right_label_beats_a_fluent_wrong_reply_whatever_the_prices():
+@pytest.mark.parametrize("credit", [0, 0.4])
+def test_a_right_label_beats_a_fluent_wrong_reply_whatever_the_prices(credit):
     guards, labels = begun(), answered(1, lambda query: "Positive.")
     for _ in range(5):
-        right, wrong = np.reshape(net(groups(labels, answered(0)), 2, guards), (-1, 2)).T
-    assert max(guards.prices.values()) == 0.8
-    assert right.min() >= 0.4
-    assert not wrong.any()
+        right, wrong = np.reshape(net(groups(labels, answered(credit)), 2, guards), (-1, 2)).T
+    assert max(guards.prices.values()) == 1
+    assert (right.tolist(), wrong.tolist()) == ([0.5] * 8, [credit] * 8)
     half = labels[:4] + answered(0)[4:]
     assert guards.value(labels, labels) > guards.value(half, half) > guards.value(answered(0), answered(0))
 
@@ -91,11 +91,11 @@ def test_references_that_have_a_fault_lift_its_guard():
 def test_a_collapse_of_the_decoded_replies_alone_lowers_the_value_and_prices_the_samples():
     guards = begun()
     assert guards.value(answered(1), answered(1)) == 1
-    assert guards.value(answered(1), answered(1, FAULTS["catch-phrase"])) == pytest.approx(0.4)
+    assert guards.value(answered(1), answered(1, FAULTS["catch-phrase"])) == pytest.approx(1 - 0.5 * 0.9 / (0.9 + 0.1))
     resumed = begun()
     resumed.load_state_dict(copied(guards.state_dict()))
     one = [episode(1), episode(1, text=FAULTS["catch-phrase"]("I baked sourdough"))]
-    assert net(one, 2, resumed) == net(one, 2, guards) == pytest.approx([1, 1 - 0.6 * 0.8])
+    assert net(one, 2, resumed) == net(one, 2, guards) == pytest.approx([1, 0.5])
 
 
 def test_beside_whole_replies_a_cut_one_can_be_blamed_and_never_paid():
@@ -109,7 +109,7 @@ def test_beside_whole_replies_a_cut_one_can_be_blamed_and_never_paid():
 
 def test_when_more_replies_are_cut_than_at_the_start_they_lose_to_equal_whole_ones():
     cut = [episode(1, query, cut=True) for query in EVENTS]
-    assert net(groups(answered(1), cut), 2, begun()) == pytest.approx([1, 1 - 0.6 * 0.45] * 8)
+    assert net(groups(answered(1), cut), 2, begun()) == pytest.approx([1, 1 - 0.5 * 0.45] * 8)
 
 
 def test_successes_are_remembered_only_while_they_are_rare():
@@ -118,10 +118,13 @@ def test_successes_are_remembered_only_while_they_are_rare():
 
     successes = Successes()
     successes.note(batch(0))
-    successes.note(batch(1, cut=True))
-    assert (successes.is_searching, successes.fruitless) == (True, 32)
+    assert (successes.is_searching, successes.fruitless) == (True, 16)
     successes.note(batch(2))
-    assert (successes.is_searching, [turns[0].ids for _, turns in successes.lessons()]) == (False, [[6, 2]])
+    assert (successes.is_searching, [each.turns[0].ids for each in successes.lessons()[0]]) == (False, [[6, 2]])
     successes.note(batch(1, 1, 1))
     successes.note(batch(1))
-    assert (successes.is_searching, successes.lessons()) == (False, [])
+    assert (successes.is_searching, successes.lessons()) == (False, ([], []))
+    for pays_cut in (False, True):  # either way, the reward has paid, and the run must not give up
+        successes = Successes(None, pays_cut)
+        successes.note(batch(1, cut=True))
+        assert (successes.is_searching, len(successes.lessons()[0])) == (False, pays_cut)

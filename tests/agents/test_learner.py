@@ -9,9 +9,10 @@ import torch
 
 from dialogym.agents.algorithms import generalised_advantages
 from dialogym.agents.learner import Learner
+from dialogym.agents.rare import ended_sooner
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import as_dialogue
-from dialogym.corpus.transcripts import Turn
+from dialogym.corpus.transcripts import Transcript, Turn
 from dialogym.envs.chat import Chat
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.negotiation.game import Negotiation, points
@@ -231,3 +232,27 @@ def test_running_out_of_memory_halves_the_micro_batches_then_checkpoints_and_kee
     running_out(hopeless, lambda _: False)
     with pytest.warns(UserWarning, match="Memory ran out"), pytest.raises(DialogymError, match="a single episode"):
         hopeless.step()
+
+
+def test_a_reply_is_scored_as_if_it_had_ended_after_each_of_its_first_sentences(tiny):
+    policy = ChatModel.open(tiny.gpt2, "cpu", max_new_tokens=30)
+    talks = Conversations(Chat, Mix(lambda episodes: [text.endswith("?") for text in episodes.responses]))
+    played = [Transcript.of_reply(as_dialogue("Hi"), "Hi. Tea? No. So. And", cut=True)]
+    found = ended_sooner(played, policy, talks)
+    assert [(*each.replies, each.reward) for each in found] == [("Hi.", 0), ("Hi. Tea?", 1), ("Hi. Tea? No.", 0)]
+    assert all(each.turns[0].ids[-1] in policy.template.ends and not each.cut for each in found)
+
+
+def test_a_rare_reward_is_learned_far_sooner_with_the_search_and_replays(tiny):
+    def chance_after(replays):
+        torch.manual_seed(0)
+        policy = ChatModel.open(tiny.gpt2, "cpu", max_new_tokens=1, temperature=1.0, lora_rank=0)
+        policy.template.banned = [*range(150, policy.template.size)]
+        talks, prompt = Conversations(Chat, Mix(lambda e: [ids == [70] for ids in e.response_ids])), as_dialogue("Hi")
+        settings = LearnSettings(batch=1, samples=16, rate=3e-3, anchor=0, pay_cut=True, replays=replays)
+        learner = Learner(policy, talks, [prompt], settings)
+        for _ in range(10):
+            learner.step()
+        return policy.rescore([Turn(policy.template.prompt(prompt), [70], [], "")])[0].exp().item()
+
+    assert chance_after(1) > 2 * chance_after(0)

@@ -288,3 +288,10 @@ def test_a_budget_of_tokens_ends_the_run_with_a_check(learn):
     assert sampled[-2] < 100 <= sampled[-1]
     assert "check/reward" in rows[-1]
     assert [*report["guards"]] == [name.removeprefix("price/") for name in rows[0] if name.startswith("price/")] != []
+
+
+def test_a_reward_that_leaves_the_validation_prompts_unscored_keeps_the_last_step(learn):
+    def reward(episodes):
+        return [None if len(episodes) == 15 else each for each in short(episodes)]
+
+    assert learn(reward=reward, steps=4, check_every=1, check_queries=15)["kept"]["step"] == 4
