@@ -23,7 +23,8 @@ from dialogym.models.tokens import apply_mask, encode, lengths, pad, with_end
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import Episodes, columns_of
 from dialogym.rewards.mix import Mix, Scores
-from dialogym.runs.resources import PROMPTS, AnyGenerator, Resources
+from dialogym.runs.prompts import PROMPTS, Prompts
+from dialogym.runs.resources import AnyGenerator, Resources
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Examples:
         """The user's prompts if the run has any, whose held-out ones serve for both validation and test."""
         if not resources.folder.has(PROMPTS):
             return cls.of(resources.corpus, resources.neighbours, split, retrieval)
-        corpus, prompts = resources.corpus, resources.prompts["train" if split == "train" else "held_out"]
+        corpus, prompts = resources.corpus, Prompts.stored(resources.folder)[split != "train"]
         queries = progress.track("Retrieve for the prompts", (turns_of(each)[-1] for each in prompts), len(prompts))
         found = [resources.retriever.ranked(tokenize(query)[-corpus.max_length :]) for query in queries]
         return cls.of_prompts(corpus, prompts, found, split)

@@ -31,11 +31,11 @@ from dialogym.rewards.mix import Mix, RewardSpec, Term, trains_on
 from dialogym.runs.critics import critic_part, open_critic
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.log import Tracker
+from dialogym.runs.prompts import PROMPTS, Prompts
 from dialogym.runs.resources import (
     LANGUAGE_MODEL,
     MATCHER,
     MATCHES,
-    PROMPTS,
     RESPONSE_WEIGHT,
     Resources,
     cascade_run,
@@ -96,10 +96,10 @@ def start_run(
         # Only the first process works these out.
         plan = cache(lambda: _resumed_plan(start, schema) if start.is_resumed else make_plan(chosen, schema))
         prompts = cache(lambda: _prompts(start, plan().settings))
-        corpus = cache(lambda: _checked_corpus(start, plan(), prompts().get("train", [])))
+        corpus = cache(lambda: _checked_corpus(start, plan(), prompts().train))
         start.adopt(settings := by_first(lambda: plan().settings))
         by_first(lambda: corpus().digest)
-        log = start.begin(settings, lambda path: _store_prompts(path, prompts()))
+        log = start.begin(settings, lambda path: prompts().save(path) if prompts().train else None)
         origin = "It goes on from what it has stored." if start.is_resumed else by_first(lambda: _origin(plan()))
         shown.note(f"The run's folder is {folder.path}. {origin}")
         by_first(lambda: _copy_inherited_parts(folder, plan(), corpus()))
@@ -185,19 +185,18 @@ def _resumed_plan(start: Launch, schema: type[Settings]) -> Plan:
     return make_plan(settings.model_dump(exclude=same), schema)
 
 
-def _prompts(start: Launch, settings: Settings) -> dict[str, list[Dialogue]]:
+def _prompts(start: Launch, settings: Settings) -> Prompts:
     """As in `learn`, a resumed run has its own, and a continued one takes the earlier run's unless it is given some."""
     source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
     if source is None and test is not None and not start.is_resumed:
         raise DialogymError("--test-prompts needs the prompts to train on. Give --prompts too.")
     if start.is_resumed or source is None:
         earlier = start.folder if start.is_resumed else settings.continue_from and cascade_run(settings.continue_from)
-        return Resources(earlier, settings).prompts if isinstance(earlier, RunFolder) and earlier.has(PROMPTS) else {}
+        return Prompts.stored(earlier) if isinstance(earlier, RunFolder) and earlier.has(PROMPTS) else Prompts([], [])
     given = read_prompts(source)
-    train, held_out = split_prompts(given) if test is None else (given, read_prompts(test))
-    known = {*map(repr, held_out)}
-    if len(kept := [prompt for prompt in train if repr(prompt) not in known]) < len(train):
-        start.display.note(f"Left {len(train) - len(kept):,} prompts out of training: they are test prompts too.")
+    kept, held_out = (
+        split_prompts(given) if test is None else Prompts.apart(given, read_prompts(test), repr, start.display)
+    )
     if not kept or len(held_out) < 2:
         raise DialogymError(
             f"{len(kept)} prompts are left to train on and {len(held_out)} to hold out; the cascade needs 1 and 2. "
@@ -206,13 +205,7 @@ def _prompts(start: Launch, settings: Settings) -> dict[str, list[Dialogue]]:
     if not all(map(turns_of, kept + held_out)):
         raise DialogymError("A prompt has no message of the user, and the cascade reads nothing else.")
     columns = dict.fromkeys(name for prompt in kept + held_out for name in prompt.extras)
-    sets = {"train": kept, "held_out": held_out}
-    return {split: [Dialogue(each, columns | each.extras) for each in sets[split]] for split in sets}
-
-
-def _store_prompts(path: Path, prompts: Mapping[str, list[Dialogue]]) -> None:
-    if rows := [{"split": s, "messages": each, "extras": each.extras} for s in prompts for each in prompts[s]]:
-        RunFolder(path).write_lines(PROMPTS, rows)
+    return Prompts(*([Dialogue(each, columns | each.extras) for each in part] for part in (kept, held_out)))
 
 
 def _checked_corpus(start: Launch, plan: Plan, prompts: list[Dialogue]) -> Corpus:

@@ -19,7 +19,7 @@ from dialogym.errors import DialogymError
 from dialogym.files import read_json, read_manifest, write_manifest
 from dialogym.jobs.launch import Launch, check_training, inherited, launch
 from dialogym.jobs.learn_report import UNTOUCHED, Measured, Reporter
-from dialogym.jobs.learn_setup import EXAMPLES, ChatStudent, Prompts, open_conversations, open_partner
+from dialogym.jobs.learn_setup import EXAMPLES, ChatStudent, open_conversations, open_partner, prompts_of_run
 from dialogym.jobs.learn_training import Training, cap_note, measure
 from dialogym.models.devices import pick_device, seed_stage
 from dialogym.models.state import undone
@@ -31,6 +31,7 @@ from dialogym.progress import Progress
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import RewardSpec
 from dialogym.runs.folder import START, RunFolder
+from dialogym.runs.prompts import Prompts
 
 FORMAT_VERSION = 2
 _MOST_UNANSWERED = 0.75
@@ -150,7 +151,7 @@ class _Run:
         self._algorithm = CheckedAlgorithm(settings, start.objects.get("algorithm"), CLIPPED)
         self._algorithm.try_out(settings, pick_device(settings.device))
         imitated = (settings.imitate if imitated is None else imitated) if settings.imitate else None
-        self.prompts = Prompts.of_run(start, settings, scenario(), imitated)
+        self.prompts = prompts_of_run(start, settings, scenario(), imitated)
         self.conversations = open_conversations(start, settings, scenario)
         prompts = self.prompts.train + self.prompts.held_out
         self.conversations.try_rewards(prompts, start.display)

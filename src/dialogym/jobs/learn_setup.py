@@ -1,13 +1,12 @@
 """What a `learn` run starts from: its prompts, its environment and its chat model, each with its checks."""
 
 import gc
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from safetensors.torch import load_file, save_file
@@ -20,7 +19,7 @@ from dialogym.corpus.tool_calls import as_text
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
-from dialogym.files import read_json, write_json, write_text
+from dialogym.files import read_json, write_json
 from dialogym.jobs.launch import Launch, require_weight
 from dialogym.jobs.learn_report import IMITATOR
 from dialogym.models.chat import ChatModel
@@ -33,9 +32,10 @@ from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.rewards.mix import NO_TERMS, Mix
 from dialogym.runs.folder import START, RunFolder
+from dialogym.runs.prompts import Prompts
 from dialogym.settings import RewardSettings
 
-EXAMPLES, _PROMPTS, _ADAPTER = "examples.jsonl", "prompts.jsonl", "lora.safetensors"
+EXAMPLES, _ADAPTER = "examples.jsonl", "lora.safetensors"
 _MEASURED = 16  # replies, to choose the cap by
 
 
@@ -58,83 +58,55 @@ def open_partner(start: Launch, settings: LearnSettings) -> Policy | None:
     return open_policy(partner, settings.device, settings.max_new_tokens or HIGHEST_CAPS["cpu"], settings.temperature)
 
 
-class Prompts(NamedTuple):
-    """Or the conversations to imitate, whose `held_out` are for validation, and come from the training side."""
-
-    train: list[Dialogue]
-    held_out: list[Dialogue]
-
-    @classmethod
-    def of_run(cls, start: Launch, settings: LearnSettings, rules: Scenario, imitated: Any) -> "Prompts":
-        """A resumed run has its own. One that continues another takes that one's, unless it is given some."""
-        source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
-        if start.is_resumed:
-            train, held_out = cls.stored(start.folder)
-        elif settings.continue_from and "prompts" not in start.chosen:
-            earlier = RunFolder.open(settings.continue_from)
-            if test is not None or settings.system_prompt != earlier.settings(LearnSettings).system_prompt:
-                raise DialogymError(
-                    f"This run would take its prompts from {earlier.path}, as they are. To change the system prompt "
-                    "or the test prompts, give --prompts too."
-                )
-            train, held_out = cls.stored(earlier)
-        else:
-            source = imitated if source is None and not rules.has_own_prompts and is_data(imitated) else source
-            train, held_out = cls._new(rules, source, test, settings.system_prompt, start.display)
-            if imitated is None and any(isinstance(each.extras.get(REFERENCE), str) for each in train):
-                start.display.note("The prompts have reference replies. To learn from those first: --imitate reference")
-        return cls(train, held_out[: settings.test_queries])
-
-    def with_validation(self, most: int, are_drawn: bool) -> "Prompts":
-        """The training prompts, in two parts. A scenario's own `are_drawn`, and may all open alike."""
-        count = min(most, len(self.train) // 4)
-        parts = (self.train[count:], self.train[:count]) if are_drawn else split_prompts(self.train, most)
-        return Prompts(*parts) if all(parts) else Prompts(self.train, self.train[:most])
-
-    def save(self, folder: Path, name: str = _PROMPTS) -> None:
-        sets = self._asdict()
-        rows = ({"split": split, "messages": each, "extras": each.extras} for split in sets for each in sets[split])
-        write_text(folder / name, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
-
-    @classmethod
-    def stored(cls, folder: RunFolder, name: str = _PROMPTS) -> "Prompts":
-        prompts = cls([], [])
-        for row in folder.read_lines(name):
-            getattr(prompts, row["split"]).append(Dialogue(row["messages"], row["extras"]))
-        return prompts
-
-    @classmethod
-    def _new(cls, rules: Scenario, source: Any, test: Any, system_prompt: str, progress: Progress) -> "Prompts":
-        def key(prompt: Dialogue) -> str:
-            """The same for prompts that count as one. A scenario's own may differ only in their hidden state."""
-            own = prompt.extras[CONVERSATION] if rules.has_own_prompts else None
-            return own or repr((prompt, prompt.extras.get("partner_system")))
-
-        def read(source: Any) -> list[Dialogue]:
-            prompts = rules.prompts(source, system_prompt)
-            return [*({key(each): each for each in prompts}.values() if rules.has_own_prompts else prompts)]
-
-        if source is None and not rules.has_own_prompts:
-            raise DialogymError("Give the prompts to train on, as in --prompts FILE, with a prompt on each line.")
-        prompts = read(source)
-        if test is not None:
-            known = {*map(key, held_out := read(test))}
-            train = [prompt for prompt in prompts if key(prompt) not in known]
-            if len(train) < len(prompts):
-                progress.note(f"Left {len(prompts) - len(train):,} prompts out of training: they are test prompts too.")
-        elif rules.defines("start"):
-            train, held_out = prompts, [*rules.prompts_of("test", None, system_prompt)[:MOST_HELD_OUT]]
-        elif rules.has_own_prompts:
-            ranked, count = sorted(prompts, key=key), min(max(len(prompts) // 4, 1), MOST_HELD_OUT)
-            train, held_out = ranked[count:], ranked[:count]
-        else:
-            train, held_out = split_prompts(prompts)
-        if not (train and held_out):
+def prompts_of_run(start: Launch, settings: LearnSettings, rules: Scenario, imitated: Any) -> Prompts:
+    """A resumed run has its own. One that continues another takes that one's, unless it is given some."""
+    source, test = start.option(settings, "prompts"), start.option(settings, "test_prompts")
+    if start.is_resumed:
+        train, held_out = Prompts.stored(start.folder)
+    elif settings.continue_from and "prompts" not in start.chosen:
+        earlier = RunFolder.open(settings.continue_from)
+        if test is not None or settings.system_prompt != earlier.settings(LearnSettings).system_prompt:
             raise DialogymError(
-                f"Of {len(prompts)} prompts, none is left to {'hold out' if train else 'train on'}. "
-                "Give more prompts, or other ones as --test-prompts."
+                f"This run would take its prompts from {earlier.path}, as they are. To change the system prompt "
+                "or the test prompts, give --prompts too."
             )
-        return cls(train, held_out)
+        train, held_out = Prompts.stored(earlier)
+    else:
+        source = imitated if source is None and not rules.has_own_prompts and is_data(imitated) else source
+        train, held_out = _new_prompts(rules, source, test, settings.system_prompt, start.display)
+        if imitated is None and any(isinstance(each.extras.get(REFERENCE), str) for each in train):
+            start.display.note("The prompts have reference replies. To learn from those first: --imitate reference")
+    return Prompts(train, held_out[: settings.test_queries])
+
+
+def _new_prompts(rules: Scenario, source: Any, test: Any, system_prompt: str, progress: Progress) -> Prompts:
+    def key(prompt: Dialogue) -> str:
+        """The same for prompts that count as one. A scenario's own may differ only in their hidden state."""
+        own = prompt.extras[CONVERSATION] if rules.has_own_prompts else None
+        return own or repr((prompt, prompt.extras.get("partner_system")))
+
+    def read(source: Any) -> list[Dialogue]:
+        prompts = rules.prompts(source, system_prompt)
+        return [*({key(each): each for each in prompts}.values() if rules.has_own_prompts else prompts)]
+
+    if source is None and not rules.has_own_prompts:
+        raise DialogymError("Give the prompts to train on, as in --prompts FILE, with a prompt on each line.")
+    prompts = read(source)
+    if test is not None:
+        train, held_out = Prompts.apart(prompts, read(test), key, progress)
+    elif rules.defines("start"):
+        train, held_out = prompts, [*rules.prompts_of("test", None, system_prompt)[:MOST_HELD_OUT]]
+    elif rules.has_own_prompts:
+        ranked, count = sorted(prompts, key=key), min(max(len(prompts) // 4, 1), MOST_HELD_OUT)
+        train, held_out = ranked[count:], ranked[:count]
+    else:
+        train, held_out = split_prompts(prompts)
+    if not (train and held_out):
+        raise DialogymError(
+            f"Of {len(prompts)} prompts, none is left to {'hold out' if train else 'train on'}. "
+            "Give more prompts, or other ones as --test-prompts."
+        )
+    return Prompts(train, held_out)
 
 
 class ChatStudent:

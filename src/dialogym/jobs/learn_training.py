@@ -18,11 +18,11 @@ from dialogym.corpus.transcripts import Transcript, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import check_partner, play_held_out
 from dialogym.jobs.learn_report import Measured, Reporter
-from dialogym.jobs.learn_setup import Prompts
 from dialogym.metrics.significance import Estimate
 from dialogym.models.turns import Trainable
 from dialogym.progress import SILENT, Progress
 from dialogym.runs.folder import RunFolder
+from dialogym.runs.prompts import Prompts
 
 _MOST_SAMPLES = 8
 _MOST_REFERENCES = 64

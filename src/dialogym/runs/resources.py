@@ -9,7 +9,6 @@ import numpy as np
 
 from dialogym.corpus.cache import cached_corpus, cached_neighbours, cached_retrieval
 from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.retrieval import Neighbours, QueryRetriever, every_pair
 from dialogym.corpus.splits import without_pairs_of
 from dialogym.corpus.text import Vocabulary
@@ -48,7 +47,6 @@ def subwords_of(generator: AnyGenerator) -> Subwords | None:
 N = TypeVar("N", bound=Network)
 LANGUAGE_MODEL, RESPONSE_WEIGHT = "pretrained/language-model", "pretrained/response-weight"
 MATCHER, MATCHES = "pretrained/matcher", "matches"
-PROMPTS = "prompts.jsonl"
 
 
 class Resources:
@@ -84,14 +82,6 @@ class Resources:
         if self._own_corpus:
             return own
         return without_pairs_of(cached_corpus(self.settings, self.vocabulary, self._progress), own)
-
-    @cached_property
-    def prompts(self) -> dict[str, list[Dialogue]]:
-        """The user's own queries, as `train` and `held_out`."""
-        prompts: dict[str, list[Dialogue]] = {}
-        for row in self.folder.read_lines(PROMPTS):
-            prompts.setdefault(row["split"], []).append(Dialogue(row["messages"], row["extras"]))
-        return prompts
 
     @cached_property
     def neighbours(self) -> Neighbours:
