@@ -148,6 +148,16 @@ def test_briefer_replies_are_named_and_a_mere_first_line_is_gutted(people):
     assert "gutted" in people.report(long, [f"The steps for {text.split()[-1]} are these:" for text in long])["signs"]
 
 
+def test_a_measure_that_applies_to_a_few_replies_raises_no_sign(people):
+    def signs(count):
+        def measure(reply):
+            return float(reply.side is reply.contrast.after) if reply.place < count else None
+
+        return people.report(essays(people, 3), essays(people, 3), signs=[Sign("mine", "{}", measure)])["signs"]
+
+    assert (signs(9), signs(10)) == ([], ["mine"])
+
+
 def test_words_that_any_longer_reply_has_are_not_what_was_learned(people):
     (line,) = people.report(essays(people, 3), essays(people, 15))["learned"]["phrases"]
     assert line.startswith("A reply has")
