@@ -122,7 +122,7 @@ def test_a_conversation_that_begins_as_a_held_out_prompt_does_is_left_out():
 
 @pytest.mark.parametrize("lora_rank", [4, 0])
 def test_the_imitating_model_is_the_anchor_of_its_run_and_of_one_that_continues_it(learn, lora_rank, tmp_path):
-    first = learn(imitate=ROWS, lora_rank=lora_rank, steps=1, rate=0.01, temperature=3.0)
+    first = learn(imitate=ROWS, lora_rank=lora_rank, steps=1, rate=0.01, temperature=3.0, patience=0)
     assert [row["kl"] for row in lines(first, "metrics.jsonl") if "kl" in row] == [0]
     second = dialogym.learn(continue_from=first["run"], reward=tea, rate=1e-12, out=tmp_path, progress=Progress())
     assert torch.equal(weights(second, "pretrained/imitator"), weights(first, "pretrained/imitator"))
@@ -246,6 +246,7 @@ def test_a_sweep_of_learn_pairs_its_runs(cli, model, tmp_path):
     (tmp_path / "mine.py").write_text("short = lambda episodes: [-len(text) for text in episodes.responses]")
     given = ["--model", model, "--prompts", "prompts.txt", "--reward", "mine.py:short", "--size", "smoke", "--out", "s"]
     assert "no algorithm called 'a2c'" in cli("sweep", *given, "--algorithms", "ppo", "a2c").error
+    given += ["--patience", 0]  # or both rates might keep the starting model
     result = cli("sweep", *given, "--max-new-tokens", 4, "--edits", 0, "--vary", "rate=1e-12,0.03", "--seeds", 2)
     assert "Paired differences from 1e-12" in result.out
     swept = json.loads((tmp_path / "s/sweep.json").read_text())

@@ -21,7 +21,7 @@ from dialogym.verdict.pairing import FEWEST_PROMPTS
 from dialogym.verdict.phrases import Phrases
 from dialogym.verdict.replies import HEAD, PICTURE, Reply, is_question, sentences_of, spelled, words_of
 
-_FEWEST_MEASURED = 10  # replies; the error of a measure that applies to fewer cannot be trusted
+_FEWEST_MEASURED = 10  # later replies; the error of a measure that applies to fewer cannot be trusted
 _PILE = re.compile(r"[!?\uff01\uff1f] ?[.,!?\uff01\uff1f]|\. ?[!?]|[,;] ?[,;]")
 _GAP, _BLANK = re.compile(r" {14}(?<=\S {14})"), re.compile(r"\n{6}|\s{4}\Z")
 _OPEN = regex.compile(r"[\p{L}\p{M}(]\Z")
@@ -76,7 +76,7 @@ def raised(readings: Mapping[str, Phrases], own: Sequence[Sign], errors: float) 
             continue
         measure = getattr(phrases, sign.measure.__name__) if sign.name == "catch-phrase" else sign.measure
         early, late = (np.array([*map(measure, each)], float) for each in items)
-        if min(np.isfinite(early).sum(), np.isfinite(late).sum()) < _FEWEST_MEASURED and not sign.is_of_episodes:
+        if np.isfinite(late).sum() < _FEWEST_MEASURED and not sign.is_of_episodes:
             continue
         shift = contrast.shift_of((early, late), [side.groups for side in contrast.sides] * sign.is_of_episodes)
         way, least = (1, sign.rise) if sign.rise >= 0 else (-1, -sign.rise * abs(shift.before))
