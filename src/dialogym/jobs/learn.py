@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dialogym.agents.algorithms import CLIPPED, CheckedAlgorithm
 from dialogym.agents.imitation import LISTED, examples_from, is_data
@@ -170,7 +170,7 @@ class _Run:
             self._examples = Prompts(*examples_from(imitated, *given))
         if not settings.max_new_tokens:
             with start.display.single("Choose the cap on replies"):
-                self.settings = self.student.choose_cap(self.prompts, self._examples)
+                self.settings = cast(ChatStudent, self.student).choose_cap(self.prompts, self._examples)
             self.conversations.partner = open_partner(start, self.settings) or self.conversations.partner
 
     def fill(self, path: Path) -> None:

@@ -139,7 +139,7 @@ def summarize(reports: Rows, logs: Sequence[Rows], changes: Sequence[str], curve
     """One variant's `changes` on the test queries, and its `curves` in the live checks."""
     checks = [[line for line in log if "check/reward" in line] for log in logs]
     longest = max(checks, key=len)  # a run that stopped early stays at its last check
-    checks = [own + [own[-1] | {"episodes": line["episodes"]} for line in longest[len(own) :]] for own in checks]
+    checks = [own + [{**own[-1], "episodes": line["episodes"]} for line in longest[len(own) :]] for own in checks]
     return {
         "runs": [report["run"] for report in reports],
         "runs_with_warnings": sum(bool(report["warnings"]) for report in reports),
