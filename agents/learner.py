@@ -31,7 +31,7 @@ from dialogym.models.turns import Trainable
 from dialogym.runs.checkpoints import Stateful
 
 _SEARCHES = 3  # more batches in a step
-_CPU_WRITTEN = 400  # the agent's tokens in a backward pass; more take memory, and make a CPU no faster
+_CPU_WRITTEN = 300  # the agent's tokens in a backward pass; more take memory, and make a CPU no faster
 
 
 class Learner:

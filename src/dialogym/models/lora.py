@@ -16,7 +16,7 @@ from dialogym.models.quantized import packed_product, plain_product
 
 _SCALE = 2  # of what LoRA adds: its alpha over its rank
 _SAME_INPUT = re.compile(r"(?<=\.)(?:(?P<attention>[qkv])|(?P<gated>gate|up))_proj$")
-_MOST_NOTED = 3 * 2**28  # bytes
+_MOST_NOTED = 2**29  # bytes
 _MOST_PACKED = 2**32  # bytes; a larger model is not worth a second copy
 
 
