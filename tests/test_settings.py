@@ -16,7 +16,7 @@ SHARED = "algorithm steps batch samples epochs temperature lora_rank test_querie
     [
         ("cascade", Settings, ["reinforce", 150, 32, 4, 1, 0.7, 0, 1500, 25, 256]),
         ("sb3", Sb3Settings, ["ppo", 30, 32, 4, 1, 0.7, 0, 1500, 5, 256]),
-        ("learn", LearnSettings, ["grpo", 40, 4, 8, 1, 0.8, 16, 1000, 20, 32]),
+        ("learn", LearnSettings, ["grpo", 40, 4, 8, 1, 0.8, 16, 1000, 4, 20]),
     ],
 )
 def test_a_command_runs_with_the_defaults_that_its_flags_show(cli, command, schema, defaults):

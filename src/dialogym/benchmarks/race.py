@@ -142,7 +142,7 @@ class ChatRace:
         settings, out = self._settings, source / "run"
         for name, texts in (("train.txt", self._train), ("test.txt", self._held_out)):
             write_text(source / name, "\n".join(texts))
-        options = settings.model_dump(include={"model", "size", "steps", "seed", "device", "critic"})
+        options = settings.model_dump(include={"model", "size", "steps", "seed", "device", "critic", "rate", "anchor"})
         options |= {"prompts": source / "train.txt", "test-prompts": source / "test.txt", "test-episodes": 1}
         options |= {"check-every": 10**6, "checkpoint-seconds": 10**6, "out": out}
         flags = [f"--{name}={value}" for name, value in [*options.items(), *(("reward", r) for r in settings.reward)]]
