@@ -41,7 +41,7 @@ class Choice:
         """A `patience` of 0 keeps the last step. `spent` is the share of any other budget that is used up."""
         self._weights, self._patience, self.spent = weights if patience else (), patience, spent
         self.kept = self.checked = self.waited = 0
-        self._highest, self._copies = -math.inf, list[torch.Tensor]()
+        self._first, self._highest, self._copies = math.nan, -math.inf, list[torch.Tensor]()
 
     def offer(self, step: int, value: float, error: float) -> None:
         """A step that is within one `error` of the best is kept in its place, since it has learned from more.
@@ -51,7 +51,7 @@ class Choice:
         if not self._patience or self._highest == -math.inf or value > self._highest - error:
             self.kept, self._copies = step, [each.detach().to("cpu", copy=True) for each in self._weights]
         self.checked, self.waited = step, 0 if value > self._highest else self.waited + (not math.isnan(value))
-        self._highest = max(self._highest, value)
+        self._first, self._highest = self._first if step else value, max(self._highest, value)
 
     @property
     def is_stale(self) -> bool:
@@ -62,10 +62,13 @@ class Choice:
             weight.data.copy_(copy)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("kept", "checked", "waited", "_highest", "_copies")}
+        return {name: getattr(self, name) for name in ("kept", "checked", "waited", "_first", "_highest", "_copies")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        """If the starting model's value has changed, the reward was mended, and the earlier checks do not count."""
+        self.checked = state["checked"]
+        if math.isnan(self._first) or math.isclose(self._first, state["_first"], rel_tol=1e-4, abs_tol=1e-6):
+            vars(self).update(state)
 
 
 def train(

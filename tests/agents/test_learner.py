@@ -9,6 +9,7 @@ import torch
 
 from dialogym.agents.algorithms import generalised_advantages
 from dialogym.agents.learner import Learner
+from dialogym.agents.loop import Choice
 from dialogym.agents.rare import ended_sooner
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import as_dialogue
@@ -256,3 +257,14 @@ def test_a_rare_reward_is_learned_far_sooner_with_the_search_and_replays(tiny):
         return policy.rescore([Turn(policy.template.prompt(prompt), [70], [], "")])[0].exp().item()
 
     assert chance_after(1) > 2 * chance_after(0)
+
+
+@pytest.mark.parametrize(("start", "kept"), [(10.0, 4), (0.1, 8)])
+def test_a_resumed_choice_forgets_the_checks_of_a_reward_that_was_mended(start, kept):
+    stopped, resumed = (Choice([torch.zeros(1)], 3, lambda: 0) for _ in range(2))
+    stopped.offer(0, 10.0, 0)
+    stopped.offer(4, 20.0, 0)
+    resumed.offer(0, start, 0)
+    resumed.load_state_dict(stopped.state_dict())
+    resumed.offer(8, 0.9, 0)
+    assert resumed.kept == kept
