@@ -32,7 +32,7 @@ from dialogym.rewards.mix import NO_TERMS, Mix
 
 REFERENCE, LISTED = "reference", "<list>"
 """The prompts' own column as a source, and what a run's settings say of rows that were passed from Python."""
-_BATCH = 8
+_BATCH, _TURNS = 8, 16  # conversations in a step, and the turns at which fewer are enough
 _TEACHERS_TOKENS = 256  # the least cap: a reply that was cut off is no example
 
 
@@ -191,9 +191,10 @@ def imitate(
         return loss
 
     policy.temperature, policy.checkpointing = 1.0, settings.checkpointing
-    draws = Batches(np.zeros(len(learned)), _BATCH, seed_stage(settings.seed, "imitate"))
-    apart = max(settings.imitation_steps // 10, len(checked) // 2)  # so that checks take an eighth of the time at most
-    best = Best(every=max(min(apart, len(learned) // _BATCH), 1))
+    size = min(math.ceil(_TURNS * len(learned) / len(lengths)), _BATCH)
+    draws = Batches(np.zeros(len(learned)), size, seed_stage(settings.seed, "imitate"))
+    apart = max(settings.imitation_steps // 10, 4 * len(checked) // size)  # checks take an eighth of the time at most
+    best = Best(every=max(min(apart, len(learned) // size), 1))
     fit(
         policy, lambda: loss_of([learned[number] for number in next(draws)]), draws,
         stage="Imitate", steps=settings.imitation_steps, rate=settings.imitation_rate, clip_norm=1.0, weight_decay=0.0,

@@ -82,9 +82,9 @@ class Learner:
         self.episodes += len(drawn)
         with self.policy.remembering():
             self.played = self._play(drawn)
-            everyones = _everyones(self.played)
+            everyones = processes.everyones(self.played)
             if self.successes:
-                self._search(self.successes)
+                self._search(self.successes, everyones)
             if not (self.successes and self.successes.is_searching):
                 self.spent.tokens += sum(len(turn.ids) for each in everyones for turn in each.turns)
             compared = 1 if self._algorithm.needs_values else settings.samples
@@ -105,21 +105,25 @@ class Learner:
 
     @record_function("step/play")
     def _play(self, rows: np.ndarray) -> list[Transcript]:
-        """This process's share of the episodes."""
-        seeds = processes.share(self._rng.integers(2**31, size=len(rows)).tolist())
-        played = rollout(self.policy, self._conversations, [self._prompts[row] for row in processes.share(rows)], seeds)
-        check_partner(played)
+        """This process's share of the episodes.
+
+        A prompt's samples meet a user with the same luck, so they are one conversation until the agent's turns differ.
+        What they share is read once, and its advantages cancel. The credit thus falls on the turns that made a difference.
+        """
+        seeds, first = self._rng.integers(2**31, size=len(rows)).tolist(), dict[int, int]()
+        given = [self._prompts[row] for row in rows], seeds, [*map(first.setdefault, rows.tolist(), seeds)]
+        check_partner(played := rollout(self.policy, self._conversations, *map(processes.share, given)))
         return played
 
-    def _search(self, successes: Successes) -> None:
+    def _search(self, successes: Successes, everyones: list[Transcript]) -> None:
         """While successes are few, play more prompts, each once, and with room only for replies like those found."""
 
         def find(played: list[Transcript]) -> None:
             if self._settings.env == CHAT and self._conversations.turns == 1:
-                successes.remember(_everyones(ended_sooner(played, policy, self._conversations)))
+                successes.remember(processes.everyones(ended_sooner(played, policy, self._conversations)))
 
         policy, count = cast(ChatModel, self.policy), self._settings.batch * self._settings.samples
-        successes.note(_everyones(self.played))
+        successes.note(everyones)
         if successes.is_rare:
             find(self.played)
         cap = policy.max_new_tokens
@@ -128,7 +132,7 @@ class Learner:
                 if successes.wants_more:
                     policy.max_new_tokens = min(2 * successes.longest or cap, cap)
                     played = self._play(np.resize(self._rng.permutation(len(self._prompts)), count))
-                    (successes.remember if successes.longest else successes.note)(_everyones(played))
+                    (successes.remember if successes.longest else successes.note)(processes.everyones(played))
                     find(played)
                     successes.searched += count
         finally:
@@ -316,10 +320,6 @@ class Learner:
         means = {name: float(np.nanmean(values)) for name, values in joined.items() if not np.isnan(values).all()}
         means |= {"searched": self.successes.searched} if self.successes and self.successes.searched else {}
         return means | {f"price/{name}": price for name, price in (self.guards.prices if self.guards else {}).items()}
-
-
-def _everyones(played: list[Transcript]) -> list[Transcript]:
-    return [each for own in processes.gathered(played) for each in own]
 
 
 @dataclass

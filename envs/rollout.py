@@ -74,11 +74,15 @@ class Player:
 
 
 def rollout(
-    policy: Any, conversations: Conversations, prompts: Sequence[Dialogue], seeds: Sequence[int]
+    policy: Any,
+    conversations: Conversations,
+    prompts: Sequence[Dialogue],
+    seeds: Sequence[int],
+    others: Sequence[int] | None = None,
 ) -> list[Transcript]:
-    """One whole episode of each prompt. It takes all its chance from its seed, the partner's included."""
+    """One whole episode of each prompt. It takes all its chance from its seed, unless the `others` have their own."""
     player = policy if isinstance(policy, Player) else Player(policy)
-    conversations.reset(prompts, seeds)
+    conversations.reset(prompts, seeds if others is None else others)
     with player.playing(conversations.turns):
         while places := conversations.waiting():
             slots = [conversations.slots[place] for place in places]
@@ -88,7 +92,8 @@ def rollout(
                 conversations.end(full)
                 continue
             # The third number sets the agent's chance apart from the partner's.
-            own = [int(np.random.SeedSequence([slot.seed, len(slot.turns), 1]).generate_state(1)[0]) for slot in slots]
+            keys = ([seeds[place], len(slot.turns), 1] for place, slot in zip(places, slots, strict=True))
+            own = [int(np.random.SeedSequence(key).generate_state(1)[0]) for key in keys]
             said = {}
             for place, turn in zip(places, player.write(dialogues, own, [slot.turns for slot in slots]), strict=True):
                 if isinstance(turn, DialogymError):
@@ -113,7 +118,7 @@ def play_held_out(
     for start in range(0, len(episodes), BATCH):
         batch = episodes[start : start + BATCH]
         played = play_numbered(policy, conversations, prompts, processes.share(batch), seed)
-        transcripts += [each for part in processes.gathered([replace(t, turns=[]) for t in played]) for each in part]
+        transcripts += processes.everyones([replace(each, turns=[]) for each in played])
         progress.advance(len(batch))
     return transcripts
 
@@ -132,6 +137,6 @@ def play_numbered(
 
 def check_partner(transcripts: Sequence[Transcript]) -> None:
     """Raise if the partner failed in most of all the processes' episodes."""
-    errors = [error for own in processes.gathered([each.partner_error for each in transcripts]) for error in own]
+    errors = processes.everyones([each.partner_error for each in transcripts])
     if len(failed := [*filter(None, errors)]) > len(errors) / 2:
         raise DialogymError(f"The partner failed in {len(failed)} of {len(errors)} episodes: {failed[0].rstrip('.')}.")

@@ -17,8 +17,7 @@ T = TypeVar("T")
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
 _ARTICLE = re.compile(r" an? (?=([aeiouAEIOU])?)")
 _IN_AN_HOUR = {
-    "imitation_steps": 32, "batch": 4, "samples": 4, "micro_batch": 4, "anchor": 0.0, "test_queries": 50,
-    "test_episodes": 50, "check_queries": 16, "check_every": 8,
+    "rate": 4e-4, "anchor": 0.0, "test_queries": 50, "test_episodes": 50, "check_queries": 16, "check_every": 8,
 }  # fmt: skip
 """For a model of 135M weights on two cores. The score is hard to cheat, and an anchor would take one more pass."""
 

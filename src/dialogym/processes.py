@@ -54,6 +54,11 @@ def gathered(value: T) -> list[T]:
     return values
 
 
+def everyones(values: list[T]) -> list[T]:
+    """The lists of all processes, as one."""
+    return [each for own in gathered(values) for each in own]
+
+
 def pooled(values: Tensor) -> Tensor:
     """The rows of all processes, one after another."""
     return torch.cat(gathered(values.cpu())).to(values.device)

@@ -15,7 +15,7 @@ from dialogym.agents.imitation import REFERENCE, imitate, is_data
 from dialogym.agents.settings import CHAT, HIGHEST_CAPS, LEAST_CAP, LearnSettings
 from dialogym.corpus.dialogues import CONVERSATION, Dialogue
 from dialogym.corpus.prompts import MOST_HELD_OUT, split_prompts
-from dialogym.corpus.tool_calls import as_text
+from dialogym.corpus.tool_calls import as_text, tools_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.scenario import Scenario
 from dialogym.errors import DialogymError
@@ -144,8 +144,9 @@ class ChatStudent:
         room = (policy.context - longest_prompt) // (2 * self.settings.turns - 1)
         policy.max_new_tokens = limit = max(min(HIGHEST_CAPS[policy.model.device.type], room), LEAST_CAP)
         if examples:
-            said = (as_text(message) for each in examples.train for message in each if message["role"] == "assistant")
-            longest = max(map(len, policy.template.tokenizer([*said])["input_ids"]))
+            said = (policy.template.spelled(turn, tools_of(each)) for each in examples.train for turn in each)
+            texts = [as_text(turn) for turn in said if turn["role"] == "assistant"]
+            longest = max(map(len, policy.template.tokenizer(texts)["input_ids"]))
         else:
             asked = [prompts.train[number] for number in np.resize(rng.permutation(len(prompts.train)), _MEASURED)]
             longest = by_first(lambda: max(len(turn.ids) for turn in policy.sample(asked, range(_MEASURED))))
