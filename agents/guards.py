@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.transcripts import Transcript, rewards_of
+from dialogym.corpus.transcripts import Transcript, mean_reward, rewards_of
 from dialogym.verdict.phrases import Phrases
 from dialogym.verdict.replies import Contrast, Reply, Side
 from dialogym.verdict.signs import NOT_FOR_TASKS, breaks_off, is_thin, loops, repeats, restates
@@ -122,11 +122,6 @@ def _by_episode(side: Side, measure: Callable[[Reply], Any]) -> np.ndarray:
 def _spreading(contrast: Contrast) -> list[str]:
     """In the form of `Reply.wording`."""
     return [f" {' '.join(words)} " for words in Phrases(contrast).spreading(_EARLIER)]
-
-
-def mean_reward(played: Sequence[Transcript]) -> float:
-    rewards = rewards_of(played)
-    return math.nan if np.isnan(rewards).all() else float(np.nanmean(rewards))
 
 
 def paid(played: Sequence[Transcript], samples: int, guards: Guards | None, pays_cut: bool) -> list[Transcript]:

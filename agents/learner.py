@@ -108,7 +108,7 @@ class Learner:
         """This process's share of the episodes.
 
         A prompt's samples meet a user with the same luck, so they are one conversation until the agent's turns differ.
-        What they share is read once, and its advantages cancel. The credit thus falls on the turns that made a difference.
+        What they share is read once, and its advantages cancel. So the credit begins at the turn in which they part.
         """
         seeds, first = self._rng.integers(2**31, size=len(rows)).tolist(), dict[int, int]()
         given = [self._prompts[row] for row in rows], seeds, [*map(first.setdefault, rows.tolist(), seeds)]

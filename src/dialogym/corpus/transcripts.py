@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -109,6 +110,11 @@ class Transcript:
 
 def rewards_of(transcripts: Iterable[Transcript]) -> np.ndarray:
     return np.array([transcript.reward for transcript in transcripts], dtype=float)
+
+
+def mean_reward(transcripts: Iterable[Transcript]) -> float:
+    """Of those that were scored. NaN if none was."""
+    return fmean([each.reward for each in transcripts if not math.isnan(each.reward)] or [math.nan])
 
 
 def by_name(rows: Iterable[Mapping[str, float]]) -> dict[str, np.ndarray]:

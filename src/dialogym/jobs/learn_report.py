@@ -1,17 +1,15 @@
 """A `learn` run's held-out episodes before and after training, and the report that follows from them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from dialogym.agents.assessor import Assessor
 from dialogym.agents.learner import shown
 from dialogym.agents.settings import CHAT, LearnSettings
 from dialogym.corpus.dialogues import Dialogue, turns_of
-from dialogym.corpus.transcripts import Transcript, stored
+from dialogym.corpus.transcripts import Transcript, mean_reward, stored
 from dialogym.envs.conversations import Conversations
 from dialogym.files import read_json, write_json
 from dialogym.progress import Progress
@@ -98,7 +96,7 @@ class Reporter:
         ]
 
     def _verdict(self, sides: Sequence[Measured]) -> dict[str, Any]:
-        means = [_mean_reward(side.decoded) for side in sides]
+        means = [stored(mean_reward(side.decoded)) for side in sides]
         figures = [
             side.figures | ({} if mean is None else {"decoded_reward": mean})
             for side, mean in zip(sides, means, strict=True)
@@ -106,14 +104,15 @@ class Reporter:
         before, after = (self._spoken(side.sampled) for side in sides)
         decoded, log = [self._spoken(side.decoded) for side in sides], self._folder.read_lines("metrics.jsonl")
         doubt = "" if self._settings.steps else "With --steps 0 the model only imitated, so before and after are one."
-        usual = _mean_reward(before) or 0.0
+        usual = stored(mean_reward(before)) or 0.0
         paid = Sign("unfinished", _PAID_CUT, lambda each: bool(each.cut) and each.reward > usual, 0.25, "", True)
         return self._assessor.report(before, after, log, decoded=decoded, figures=figures, doubt=doubt, signs=[paid])
 
     def _imitation(self, untouched: Measured, imitating: Measured) -> dict[str, Any]:
         """The report's entries for the model as it came, and for what imitation made of it."""
         found, own = self.check(untouched.sampled, imitating.sampled), self._folder.part(IMITATOR) / "imitation.json"
-        rewards = {"reward": _mean_reward(untouched.sampled), "decoded_reward": _mean_reward(untouched.decoded)}
+        sides = {"reward": untouched.sampled, "decoded_reward": untouched.decoded}
+        rewards = {name: stored(mean_reward(played)) for name, played in sides.items()}
         change = found["after"]["reward"] - found["before"]["reward"], found["change_errors"]["reward"]
         gain = dict(zip(("change", "error"), (None, None) if rewards["reward"] is None else change, strict=True))
         return {"untouched": found["before"] | rewards, "imitation": read_json(own) | gain}
@@ -132,9 +131,4 @@ def _sample(before: Transcript, after: Transcript, sampled: Sequence[Transcript]
     for moment, each in (("before", before), ("after", after)):
         sample |= {moment: shown(each)["response"], f"reward_{moment}": stored(each.reward)}
         sample |= {f"conversation_{moment}": list(each.messages)} if is_long else {}
-    return sample | {"sampled_reward_after": _mean_reward(sampled)}
-
-
-def _mean_reward(played: Sequence[Transcript]) -> float | None:
-    rewards = [each.reward for each in played if not math.isnan(each.reward)]
-    return fmean(rewards) if rewards else None
+    return sample | {"sampled_reward_after": stored(mean_reward(sampled))}

@@ -8,13 +8,13 @@ import numpy as np
 
 from dialogym.agents import loop
 from dialogym.agents.algorithms import CheckedAlgorithm
-from dialogym.agents.guards import Guards, mean_reward
+from dialogym.agents.guards import Guards
 from dialogym.agents.imitation import REFERENCE
 from dialogym.agents.learner import Learner
 from dialogym.agents.rare import MOST_FRUITLESS
 from dialogym.agents.settings import LearnSettings
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.corpus.transcripts import Transcript, rewards_of
+from dialogym.corpus.transcripts import Transcript, mean_reward, rewards_of
 from dialogym.envs.conversations import Conversations
 from dialogym.envs.rollout import check_partner, play_held_out
 from dialogym.jobs.learn_report import Measured, Reporter
