@@ -87,6 +87,23 @@ def test_a_tiny_model_learns_to_recall_an_earlier_turn(tiny, algorithm):
     assert np.mean(rewards[-5:]) > 0.9
 
 
+def test_a_prompts_samples_meet_the_same_user_and_differ_only_by_the_agent(tiny):
+    def dice(dialogues, seeds):
+        return [f"I threw {seed % 1000}." for seed in seeds]
+
+    talks = Conversations(Chat, Mix(lambda episodes: [0] * len(episodes.responses), None), None, open_policy(dice), 2)
+    prompts = [as_dialogue(f"I like {word}") for word in ("tea", "jazz")]
+    learner = Learner(two_words(tiny)[0], talks, prompts, LearnSettings(batch=2, samples=8, replays=0))
+    throws = set()
+    for _ in range(2):
+        learner.step()
+        for group in (learner.played[:8], learner.played[8:]):
+            (throw,) = {said(each.messages, "user")[1] for each in group}
+            throws.add(throw)
+            assert len({tuple(each.replies) for each in group}) > 1
+    assert len(throws) == 4
+
+
 def test_the_value_head_follows_the_gradient_of_half_its_squared_error(tiny):
     (policy, _), prompt = two_words(tiny), as_dialogue("Tea?")
     talks = Conversations(Chat, Mix(lambda episodes: [0] * len(episodes)))

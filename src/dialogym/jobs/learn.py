@@ -120,7 +120,10 @@ def _settings(start: Launch) -> tuple[LearnSettings, Callable[[], Scenario]]:
                 raise DialogymError(f"{earlier.path} has {name} = {stored[name]}. To continue from it, leave that out.")
     scenario = open_scenario(start.option(settings, "env"))
     if not start.is_resumed:
-        own = scenario().presets(settings.size, bool(settings.data)) | taken
+        own = scenario().presets(settings.size, bool(settings.data))
+        if settings.imitate:  # the examples show how much room a turn needs
+            own.pop("max_new_tokens", None)
+        own |= taken
         has_budget = "steps" not in own | start.chosen and settings.size == "small" and not settings.data
         budget = {"token_budget": TOKEN_BUDGET} if has_budget and pick_device(settings.device).type == "cpu" else {}
         settings = LearnSettings.resolve(own, budget, start.chosen)

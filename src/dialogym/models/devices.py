@@ -1,5 +1,7 @@
 """Choosing the device and the precision, and seeding a stage."""
 
+import ctypes
+import platform
 import random
 import zlib
 from collections.abc import Iterator
@@ -63,6 +65,12 @@ def pick_dtype(device: torch.device, precision: str | None = None) -> torch.dtyp
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16", cache_enabled=False)
+
+
+def release_memory() -> None:
+    """glibc keeps what was freed, though a growing cache never fits there again. Long talks would take 5 times more."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

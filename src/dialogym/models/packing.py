@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.errors import DialogymError
+from dialogym.models.devices import release_memory
 from dialogym.models.hub import cache_argument, library, packable_length
 from dialogym.models.tokens import pad
 
@@ -152,8 +153,10 @@ class PackedReading:
         """Move what was read of `kept` to its new places. Later tokens would pay for any padding and finished talks."""
         row, column = kept.ids.new_tensor([earlier[key] for key in kept.keys]).T.unflatten(1, kept.ids.shape)
         for layer in self._cache.layers:
-            parts = (part[row, :, column] for part in (layer.keys, layer.values))
-            layer.keys, layer.values = (part.transpose(1, 2).clone() for part in parts)
+            parts = [part[row, :, column].transpose(1, 2) for part in (layer.keys, layer.values)]
+            layer.keys = layer.values = parts[0].new_empty(0)
+            layer.update(*parts)
+            release_memory()
         self._features = [*torch.stack(self._features, 1)[row, column].unbind(1)]
 
     def select(self, kept: Tensor) -> None:
