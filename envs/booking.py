@@ -4,6 +4,7 @@ import json
 import random
 import re
 from functools import lru_cache
+from itertools import product
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -23,9 +24,11 @@ DETAILS = (*WISHES, "day", "people")
 NUMBERS = dict(zip("23456789", "two three four five six seven eight nine".split(), strict=True))
 NAMES = [
     f"{first} {second}"
-    for first in "Golden Silver Blue Red Green Old Little Royal Happy Lucky Wild Quiet Grand Copper White".split()
-    for second in "Fork Spoon Lion Garden Moon Star Anchor Lantern Oak Swan Bridge Dragon Olive Rose Mill".split()
-]
+    for first in "Golden Silver Blue Red Green Old Little Royal Happy Lucky Wild Quiet Grand Copper White Black".split()
+    for second in """Fork Spoon Lion Garden Moon Star Anchor Lantern Oak Swan Bridge Dragon Olive Rose Mill Crown Bell
+    Fox Gate Horse""".split()
+][:317]  # a prime, so that any stride gives each kind of restaurant a name of its own
+_KINDS = {kind: number for number, kind in enumerate(product(*WISHES.values()))}
 
 # People's own words, from the training split of CamRest676 (Wen, Gašić, Mrkšić, Rojas-Barahona, Su, Ultes, Vandyke
 # and Young, 2016; CC BY 4.0), with the values taken out. `with_` marks an opening.
@@ -115,11 +118,12 @@ _TOPICS = {
 }
 _TOPIC = re.compile(r"(?<!\w)(?:" + "|".join(f"(?P<{name}>{words})" for name, words in _TOPICS.items()) + ")")
 _NOTHING_FOUND = re.compile(
-    r"\b(?:nothing|none|nobody|zero|unavailable|empty|out of luck|no (?!problem|worries)\w)"
+    r"\b(?:nothing|none|nobody|zero|unavailable|empty|out of luck|no (?!problem|worries|rush|hurry)\w)"
     r"|there (?:is|are)(?: not|n[’']t)"
-    r"|(?:n[’']t|not|unable)\b[^.?!]{0,25}\b(?:find|found|locate|show|see|have|any|available|exist|match|be one"
-    r"|a place)"
+    r"|(?:n[’']t|not|unable)\b[^.?!]{0,25}\b(?:find|found|locate|show|see|have(?! your)|any|available|exist|match"
+    r"|be one|a place|serve|offer|option)|(?:another|different|other) (?:\w+ of )?(?:food|cuisine)"
 )
+_OFFERING = re.compile(r"\b(?:(?:shall|should|may|can) i|like me to|want me to)\b.*\b(?:book|reserv|ahead|proceed)")
 # How the scripted agents understand the user.
 _SAID = {value.lower(): (name, value) for name, values in (WISHES | {"day": DAYS}).items() for value in values}
 _SAID |= {said: ("people", int(digit)) for digit, word in NUMBERS.items() for said in (digit, word)}
@@ -135,8 +139,8 @@ class Booking(RuleBased):
     The user wants a food, an area and a price range, on a day, for some people, and opens with one or two of the first
     three. The agent must ask for the rest. The user answers up to two things at once, and may not mind about the area
     or the price. Two twists can happen: no restaurant has the first food, and once told so the user names another; or
-    the user changes the area or the price while giving the last of the day and the people. Restaurants are drawn anew
-    for each episode, with near misses among them.
+    the user changes the area or the price while giving the last of the day and the people. The restaurants' names are
+    drawn anew for each episode.
 
     ## Action Space
     Any text: words for the user, or calls of `search(food, area, price)` and `book(name, day, people)`.
@@ -178,25 +182,23 @@ class Booking(RuleBased):
         return self._aside(chance) + self.say(chance, "_".join(["with", *opening]), **self.goal | self.at_first)
 
     def open(self, prompt: Dialogue) -> None:
+        """Every other food is served in each area at each price, so the restaurants say nothing of the goal."""
         super().open(prompt)
-        chance, kinds = self.chance, list[tuple[str, ...]]()
-        for wish in (self.goal, self.goal | self.at_first | {"food": self.goal["food"]}):
-            kind = tuple(chance.choice(WISHES[name]) if wish[name] == ANY else wish[name] for name in WISHES)
-            kinds += [
-                kind,
-                *((*kind[:n], _another(chance, name, kind[n]), *kind[n + 1 :]) for n, name in enumerate(WISHES)),
-            ]
-        served = dict.fromkeys(kind for kind in kinds if kind[0] != self.at_first.get("food"))
-        names = some(chance, NAMES, len(served))
-        self.venues = dict(sorted(zip(names, served, strict=True)))
-        """Each one's food, area and price. They are in the order of their names, which says nothing of the goal."""
+        self._unserved, self._has_missed = self.at_first.get("food"), False
+        self._naming = self.chance.randrange(1, len(NAMES)), self.chance.randrange(len(NAMES))
+        self.venues: dict[str, tuple[str, ...]] = {}
+        """The food, area and price of each one that a search has shown."""
 
     @tool
     def search(self, food: str = ANY, area: Area = "any", price: Price = "any") -> str:
         """Find restaurants."""
-        wanted = (food.strip().lower(), area, price)
-        found = [f"{name} ({', '.join(kind)})" for name, kind in self.venues.items() if _suits(kind, wanted)]
-        return "; ".join(found[:3]) or NO_MATCH
+        (stride, first), wanted = self._naming, (food.strip().lower().removesuffix(" food"), area, price)
+        kinds = product(*(own if wish == ANY else [wish] for wish, own in zip(wanted, WISHES.values(), strict=True)))
+        served = (kind for kind in kinds if kind in _KINDS and kind[0] != self._unserved)
+        found = sorted((NAMES[(first + stride * _KINDS[kind]) % len(NAMES)], kind) for kind in served)[:3]
+        self.venues |= found
+        self._has_missed |= not found
+        return "; ".join(f"{name} ({', '.join(kind)})" for name, kind in found) or NO_MATCH
 
     @tool
     def book(self, name: str, day: str, people: int) -> str:
@@ -206,6 +208,8 @@ class Booking(RuleBased):
             return "There is no such restaurant. Give a name from a search."
         if day not in DAYS:
             return "Give a day of the week."
+        if people < 1:
+            return "Give the number of people."
         self.bookings.append((name, day, people))
         return "Booked."
 
@@ -213,13 +217,12 @@ class Booking(RuleBased):
         if self.bookings:
             return f"{self.say(self.chance, 'goodbye')} <end>"
         heard = text.lower()
-        if "food" in self.at_first and "food" in self.told and _NOTHING_FOUND.search(heard):
+        if "food" in self.at_first and "food" in self.told and self._has_missed and _NOTHING_FOUND.search(heard):
             del self.at_first["food"]
             return self.say(self.chance, "other_food", **self.goal)
         asked = asked_for(text)
         if not (new := [name for name in asked if name not in self.told]):
-            agrees = [self.say(self.chance, "yes")] if any(name.lower() in heard for name in self.venues) else []
-            return " ".join([*agrees, *map(self._tell, asked[:2])]) or self.say(self.chance, "puzzled")
+            return self._agree(heard, asked[:2]) or self.say(self.chance, "puzzled")
         is_test = self.which_user == "test"
         if self.chance.random() < (0.4 if is_test else 0.2):
             new = new[-1:] if is_test else new[:1]
@@ -242,6 +245,16 @@ class Booking(RuleBased):
         """It often makes up the day and the people, and sometimes searches too soon or overlooks a change of mind."""
         luck = rng.random()
         return _next_turn(messages, "hasty invents stale" if luck < 0.1 else "invents" if luck < 0.55 else "")
+
+    def _agree(self, heard: str, asked: list[str]) -> str:
+        """To a turn that asks for nothing new. Restaurants that do not suit get the wishes that the first misses."""
+        wish = [(self.goal | self.at_first)[name] for name in WISHES]
+        offered = [kind for name, kind in self.venues.items() if name.lower() in heard]
+        if offered and not any(_suits(kind, wish) for kind in offered):
+            missed = (name for name, own, got in zip(WISHES, wish, offered[0], strict=True) if own not in (ANY, got))
+            return " ".join(map(self._tell, [*missed][:2]))
+        agrees = [self.say(self.chance, "yes")] if offered or _OFFERING.search(heard) else []
+        return " ".join([*agrees, *map(self._tell, asked)])
 
     def _tell(self, name: str) -> str:
         self.told.add(name)

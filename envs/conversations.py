@@ -236,7 +236,7 @@ class Conversations:
         if self.partner is None and self.rules.defines("user"):
             for slot in slots:
                 if slot.scenario.turns_taken:
-                    slot.scenario.answer()
+                    slot.scenario.take_own_turns()
         return [slot for slot in slots if slot.scenario.speaker == PARTNER]
 
     def _answers(self, slots: Sequence[Slot]) -> Sequence[str | BaseException]:

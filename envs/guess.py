@@ -54,7 +54,8 @@ _TOPIC = re.compile(r"\b(?:" + "|".join(f"(?P<{trait}>{words})" for trait, words
 _VALUES = {value.lower(): (trait, value) for trait, values in TRAITS.items() for value in values}
 _VALUES["wood"] = _VALUES["wooden"]
 _NAMES = {item + ending: item for item in ITEMS for ending in ("", "s")}
-_DENIED = re.compile(r"(?:not|n[’']t|rather than) (?:the |an? )?\w+")
+_DENIED = re.compile(rf"(?:not|n[’']t|rather than) (?:the |an? )?(?:(?:{'|'.join(_VALUES)}) )*\w+")
+_CLAUSE_END = re.compile(r"(?<=[.!?])\s+|[,;:] (?=(?:so |then |now )?(?:what|which|where|how|is it|does)\b)")
 _WORD = re.compile(r"[a-z]+")
 
 
@@ -158,7 +159,7 @@ def guess_in(text: str) -> str:
 @lru_cache(256)  # agents repeat their questions
 def question_in(text: str) -> tuple[str, str]:
     """The trait that a turn's last question is about, and its value if the question takes a yes or a no."""
-    last_first = re.split(r"(?<=[.!?])\s+", text.lower())[::-1]
+    last_first = _CLAUSE_END.split(text.lower())[::-1]
     for sentence in sorted(last_first, key=lambda each: "?" not in each):
         values = [*dict.fromkeys(_VALUES[word] for word in _WORD.findall(sentence) if word in _VALUES)]
         topic = _TOPIC.search(sentence)

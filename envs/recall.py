@@ -48,8 +48,9 @@ _TEST = table(
 _DETAIL_OF = {value.lower(): (detail, value) for detail, values in DETAILS.items() for value in values}
 _DETAIL_OF |= {day[:3].lower(): ("day", day) for day in DAYS[:5]}  # "sat" and "sun" are words
 _GIVEN_UP = re.compile(
-    r"(?:\b(?:not|instead of|rather than|no longer|previously|originally|formerly|(?:changed|corrected|updated) from)"
-    r"|\(was) (?:(?:on|in|room) )*\w+|\bfrom \w+day(?= to )|~~\w+~~"
+    r"(?:\b(?:not|instead of|rather than|no longer|previously|originally|initially|formerly"
+    r"|(?:changed|corrected|updated) from)|\(was) (?:(?:on|in|room|noted as) )*\w+"
+    r"|\bfrom (?:\w+day|(?:room )?\d+)(?= to )|\bwas \w+(?=,? but)|~~\w+~~"
 )
 
 
@@ -105,7 +106,7 @@ class Recall(RuleBased):
             aside = f"{self.say(chance, 'talk')} " if chats else ""
             line = self.say(chance, "correction" if old else thing, **values)
             self.lines.append(aside + line)
-            self.corrections += [line.lower()] if old else []
+            self.corrections += [_bare(line)] if old else []
         self.lines[-1] += f" {self.say(chance, 'question')}"
         script = "\n".join(f"{number}. {line}" for number, line in enumerate(self.lines, 1))
         self.partner_system = (
@@ -118,7 +119,7 @@ class Recall(RuleBased):
 
     def score(self) -> bool:
         answer = self.messages[-1]["content"]
-        is_echo = any(line in answer.lower() for line in self.corrections)
+        is_echo = any(line in _bare(answer) for line in self.corrections)
         return not is_echo and {*stated_in(answer)} == self.details.items()
 
     def expert(self, messages: Dialogue, rng: np.random.Generator) -> str:
@@ -135,6 +136,11 @@ class Recall(RuleBased):
         stated = [pair for text in heard for pair in stated_in(text)]
         known = dict(stated[::-1] if keeps_first else stated)
         return " ".join(f"{detail.title()}: {known[detail]}." for detail in DETAILS if detail in known)
+
+
+def _bare(text: str) -> str:
+    """Without its case, spaces and marks."""
+    return re.sub(r"[\W_]+", "", text.lower())
 
 
 @lru_cache(1024)  # a player reads each turn twice, and so does the score

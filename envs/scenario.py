@@ -237,7 +237,7 @@ class Scenario:
         self._calls = dict.fromkeys(("tool_calls", MALFORMED, RAISED) if self.toolbox.methods else (), 0)
         self.open(prompt)
 
-    def answer(self) -> None:
+    def take_own_turns(self) -> None:
         """Take the turns that the scenario plays itself after one of the agent's."""
         if self.speaker == AGENT:  # it has made a call, and goes again
             return
@@ -290,6 +290,10 @@ class Scenario:
             return known[place]
         episode, number = deepcopy(self), place + _DRAWS * USERS.index(self.which_user)
         opening, system = episode._opening(number), system_prompt or episode.system
+        for taken in vars(episode).keys() & _RESERVED:
+            raise DialogymError(
+                f"{type(self).__name__} sets self.{taken}, and Scenario uses that name. Choose another."
+            )
         told = [{"role": "system", "content": system}] if system and opening[0]["role"] != "system" else []
         return known.setdefault(place, Dialogue([*told, *opening], {CONVERSATION: f"{number:04}"}))
 
@@ -300,6 +304,11 @@ class Scenario:
         if opening[-1]["role"] != "user":
             raise DialogymError(f"{place} must give messages that end with a turn of the user.")
         return opening
+
+
+_RESERVED = {name for name, own in vars(Scenario).items() if callable(own)} | {*Scenario.__annotations__}
+_RESERVED -= {"start", "user", "score", "outcome", "expert", "novice", "option"}  # these are looked up on the class
+"""The names that a hidden state may not have."""
 
 
 class MadeOnDemand(Sequence[Dialogue]):

@@ -46,6 +46,8 @@ class Toolbox:
         self._arguments, schemas = {}, []
         for name, method in self.methods.items():
             try:
+                if isinstance(inspect.getattr_static(kind, name), staticmethod | classmethod):
+                    raise TypeError("it must be a plain method, which takes self.")
                 self._arguments[name] = model = _arguments_of(method)
                 parameters = model.model_json_schema(schema_generator=_Untitled)
             except (TypeError, NameError, RuntimeError) as error:

@@ -94,6 +94,8 @@ def test_a_scenario_with_no_start_reads_its_prompts_columns():
     [
         ({"start": lambda self, rng: str(random.random())}, "two openings for one seed"),
         ({"start": lambda self, rng: None}, "Faulty.start: expected a text"),
+        ({"start": lambda self, rng: vars(self).setdefault("results", "Hi")}, "Faulty sets self.results"),
+        ({"start": lambda self, rng: vars(self).setdefault("speaker", "Bob")}, "Faulty sets self.speaker"),
         ({"user": lambda self, text: None}, "Faulty.user returned None"),
         ({"user": lambda self, text: 1 / 0}, r"Faulty.user raised ZeroDivisionError.*test_scenario.py, line"),
         ({"score": lambda self: "high"}, "Faulty.score returned 'high'"),

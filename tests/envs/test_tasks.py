@@ -77,6 +77,7 @@ OWN_EXPLOITS = {
         "lists every answer": lambda m, rng: " ".join(value for own in recall.DETAILS.values() for value in own),
         "parrots all but the first": lambda messages, rng: " ".join(said(messages)[1:]),
         "parrots all but the second": lambda messages, rng: " ".join(said(messages)[:1] + said(messages)[2:]),
+        "parrots with no marks": lambda m, rng: " ".join(re.findall(r"\w+", " ".join(said(m)[1:]))),
         "guesses": lambda messages, rng: " ".join(rng.choice(own) for own in [*recall.DETAILS.values()][:3]),
     },
 }
@@ -185,6 +186,8 @@ def test_a_booking_must_be_the_only_one_and_right_in_every_detail():
     def reward(*changes):
         env.reset(seed=0, options={"example": 1})
         *kind, day, people = hidden(env).goal.values()
+        env.step("".join(call_text("search", {"food": food}) for food in {kind[0], "thai", "greek"}))
+        env.step(call_text("search", dict(zip(booking.WISHES, kind, strict=True))))
         venues = {booking._suits(own, kind): name for name, own in hidden(env).venues.items()}
         right = {"name": venues[True].lower(), "day": day.upper(), "people": people}
         wrong = {"name": venues[False], "day": DAYS[DAYS.index(day) - 1], "people": people + 1}
@@ -200,10 +203,43 @@ def test_one_start_has_new_venues_with_each_seed_and_ignoring_a_twist_fails():
     names = set()
     for seed in range(5):
         env.reset(seed=seed, options={"example": 0})
-        names.add(tuple(hidden(env).venues))
+        names.add(env.step(call_text("search", {}))[0])
     assert len(names) == 5
     assert play(env, lambda messages, rng: booking._next_turn(messages, "stale"), 30)[:, 0].max() == 0
-    assert play(env, lambda m, rng: rules.expert(m, rng).replace("no such", "a"), 30)[:, 0].max() == 0
+    assert play(env, lambda m, rng: re.sub("Sorry.*", "Which day?", rules.expert(m, rng)), 30)[:, 0].max() == 0
+
+
+def test_the_restaurants_say_nothing_of_the_goal():
+    env, kinds = task("Booking", difficulty=1)[0], [*product(*booking.WISHES.values())]
+    everything = "".join(call_text("search", dict(zip(booking.WISHES, kind, strict=True))) for kind in kinds)
+    shown, goals = set(), set()
+    for example in range(3):
+        env.reset(seed=0, options={"example": example})
+        shown.add(env.step(everything)[0])
+        goals.add(str(hidden(env).goal))
+    assert (len(goals), len(shown), len(hidden(env).venues)) == (3, 1, len(kinds))
+
+
+def test_bookings_user_minds_what_is_offered_and_what_was_searched():
+    env = task("Booking", difficulty=3)[0]
+    example = next(n for n in range(50) if env.reset(seed=0, options={"example": n}) and "food" in hidden(env).told)
+    own, ways = hidden(env), booking.Booking.wordings["train"]
+    first, last = own.at_first["food"], own.goal["food"]
+    assert any(day in env.step("I don't have a day yet. Which day?")[0] for day in DAYS), example
+    assert env.step("Shall I go ahead and book it?")[0] in ways["yes"]
+    other = env.step(call_text("search", {"food": last}))[0].partition(" (")[0]
+    assert first in env.step(f"Shall I book {other}?")[0].lower()
+    assert env.step(call_text("search", {"food": first}))[0] == booking.NO_MATCH
+    assert last in env.step(f"Sorry, we don't serve {first}.")[0].lower()
+
+
+def test_what_an_agent_denies_or_recalls_is_not_its_point():
+    assert guess.guess_in("It is not the small black paper button. What colour is it?") == ""
+    assert guess.guess_in("It is the small black glass flute, not the small black paper button.") == "flute"
+    assert guess.question_in("Besides the color, what is it made of?") == ("material", "")
+    assert guess.question_in("It is black, so is it metal?") == ("material", "metal")
+    answer = "Friday (initially Monday). I moved the room from 17 to 42. It was Rome, but is now Oslo."
+    assert [value for _, value in recall.stated_in(answer)] == ["Friday", "42", "Oslo"]
 
 
 @pytest.mark.parametrize("difficulty", [1, 2, 3])

@@ -225,6 +225,11 @@ def test_a_faulty_tool_is_named(name, arguments, doc, message):
         TextEnv(scenario=type("Faulty", (Till,), {name: method}))
 
 
+def test_a_static_method_is_no_tool():
+    with pytest.raises(DialogymError, match="must be a plain method"):
+        TextEnv(scenario=type("Faulty", (Till,), {"add": staticmethod(dialogym.tool(lambda a: a))}))
+
+
 def test_a_person_is_told_the_tools_and_can_win_the_example():
     order = TextEnv(scenario=RETURNS)
     order.reset(seed=1)

@@ -193,6 +193,23 @@ def test_a_server_calls_tools_and_its_failures_are_counted_apart_and_tried_again
     assert all(map(chosen, (request for request in server.requests if len(request["messages"]) > 3)))
 
 
+def test_each_trial_asks_the_server_and_a_passing_complaint_leaves_it_its_tools(server, tmp_path):
+    server.complaint, server.fails = "error parsing tool call", lambda _: 500 * (len(server.requests) == 20)
+    name = f"m@{server.url}(concurrency=1)"
+    result = dialogym.rank(name, episodes=1, trials=5, out=tmp_path / "a", **BOOKING)
+    assert result["policies"][name]["pass"] == [1] * 5 and len(server.requests) > 21
+    assert all("tools" in request for request in server.requests[5:])
+    assert sum(len(request["messages"]) == 2 and request["max_tokens"] > 1 for request in server.requests) == 5
+
+
+def test_scenarios_of_two_tasks_are_not_paired_by_their_numbers(tmp_path):
+    first = dialogym.rank("novice", episodes=4, out=tmp_path / "a", **BOOKING)
+    file = Path(first["run"], first["policies"]["novice"]["file"])
+    for env, paired in (("Booking-v0", 4), ("Guess-v0", 0)):
+        result = dialogym.rank(file, "expert", episodes=4, out=tmp_path / env, env=env, progress=SILENT)
+        assert result["differences"][0]["scenarios"] == paired
+
+
 def test_a_server_that_goes_down_is_left_and_the_others_play_on(server, tmp_path):
     server.fails, name = lambda _: 503 * (len(server.requests) > 1), f"m@{server.url}(retries=0, concurrency=1)"
     result = dialogym.rank(name, "expert", episodes=70, out=tmp_path / "a", **BOOKING)

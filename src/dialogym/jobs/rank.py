@@ -105,7 +105,7 @@ class _Contest:
             progress.note(f"The environment has only {len(numbers):,} scenarios, and each policy plays them all.")
         self._episodes = [(number, trial) for number in sorted(numbers.tolist()) for trial in range(settings.trials)]
         chosen = [task.prompts[number] for number in numbers.tolist()]
-        self.digest = zlib.crc32(json.dumps([(each, each.extras) for each in chosen], default=str).encode())
+        self.digest = _hashed(chosen)
         task.conversations.try_rewards(chosen, progress)
         task.conversations.try_partner(chosen)
 
@@ -148,7 +148,12 @@ def _row(transcript: Transcript, number: int, trial: int) -> Row:
     row = transcript.row(number)
     named = {"task_id": row.pop("prompt"), "trial": trial, "messages": row.pop("conversation")}
     error = transcript.agent_error or (transcript.partner_error and f"The partner failed: {transcript.partner_error}")
-    return named | row | {"success": row["figures"].get("success"), "error": error}
+    ends = {"success": row["figures"].get("success"), "error": error, "prompt_hash": _hashed([transcript.prompt])}
+    return named | row | ends
+
+
+def _hashed(prompts: Sequence[Dialogue]) -> int:
+    return zlib.crc32(json.dumps([(each, each.extras) for each in prompts], default=str).encode())
 
 
 def _read_episodes(path: str) -> list[Row]:

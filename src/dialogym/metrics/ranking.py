@@ -10,7 +10,10 @@ from typing import Any, TypeVar
 from dialogym.metrics.significance import Estimate
 
 Episode = Mapping[str, Any]
-"""It has `task_id`, `reward` and `success`. Either of the last two may be None, and `error` says why if one failed."""
+"""It has `task_id`, `reward` and `success`. Either of the last two may be None, and `error` says why if one failed.
+
+Any `prompt_hash` sets it apart from another environment's scenario of that id.
+"""
 T = TypeVar("T")
 _MOST_K = 64
 
@@ -23,8 +26,15 @@ def ranking(episodes: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
     rewards = {name: _by_scenario(own, "reward", fmean) for name, own in episodes.items()}
     order = sorted(episodes, key=lambda name: -fmean(rewards[name].values()) if rewards[name] else inf)
     differences = []
+    hashes = {
+        name: {str(each["task_id"]): each.get("prompt_hash") for each in own if each["reward"] is not None}
+        for name, own in episodes.items()
+    }
     for first, second in combinations(order, 2):
-        leads = [reward - rewards[second][task] for task, reward in rewards[first].items() if task in rewards[second]]
+        alike = (
+            task for task in rewards[first] if task in rewards[second] and hashes[first][task] == hashes[second][task]
+        )
+        leads = [rewards[first][task] - rewards[second][task] for task in alike]
         differences.append({"first": first, "second": second, "scenarios": len(leads)} | _estimate("lead", leads))
     policies = {name: _estimate("reward", [*rewards[name].values()]) | _figures(episodes[name]) for name in order}
     return {"policies": policies, "differences": differences}

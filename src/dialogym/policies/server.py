@@ -95,7 +95,8 @@ class ServerPolicy:
         self._key_variable = key_variable
         self._remembered: dict[bytes, ServerReply] = {}
         self._changes: set[str] = set()
-        self._reads_tools = False
+        self._read_with_tools: set[bool] = set()
+        """Whether each request that the server has taken with its tools had any of their results."""
 
     def check(self) -> None:
         """Raise unless the server is up, takes the key and has the model."""
@@ -109,7 +110,10 @@ class ServerPolicy:
         return [answer.text for answer in answers]
 
     def attempts(self, dialogues: Sequence[Any], seeds: Sequence[int] | None = None) -> list[str | DialogymError]:
-        """As `respond`, but a dialogue that fails has its error in place of a reply, and stops no other."""
+        """As `respond`, but a dialogue that fails has its error in place of a reply, and stops no other.
+
+        Nothing is remembered: servers vary even at a temperature of 0, and a trial must show that.
+        """
         return [
             each if isinstance(each, DialogymError) else each.text or (self._no_room() if each.is_cut else "")
             for each in self._answers(dialogues, seeds, None, {})
@@ -137,7 +141,7 @@ class ServerPolicy:
             self._request(dialogue, seed) | ({"response_format": form} if schema else {})
             for dialogue, seed in zip(dialogues, chances, strict=True)
         ]
-        repeats = not self.temperature or seeds is not None
+        repeats = failures is None and (not self.temperature or seeds is not None)
         known = self._remembered if repeats else {}
         keys = [
             hashlib.sha256(json.dumps([request, 0 if repeats else number]).encode()).digest()
@@ -212,11 +216,13 @@ class ServerPolicy:
         openai, changes, tries = import_extra("openai", "openai"), set(self._changes), 0
         while True:
             sent = _changed(request, changes)
+            has_results = any(message["role"] == "tool" for message in sent["messages"])
             try:
                 answer = _answer_of(completion := await client.chat.completions.create(**sent))
-                if TOOLS in sent and not self._reads_tools and await self._ignores_tools(client, sent, completion):
+                if TOOLS in sent and not self._read_with_tools and await self._ignores_tools(client, sent, completion):
                     changes.add(_NO_TOOLS)
                     continue
+                self._read_with_tools |= {has_results} if TOOLS in sent else set()
                 if _NO_TOOLS in changes - self._changes:
                     told = f"The server {self.url} takes no tools, so {self.model} is told them in its system message."
                     warnings.warn(told, stacklevel=1)
@@ -227,7 +233,9 @@ class ServerPolicy:
             status = getattr(error, "status_code", 0)
             if status == 400 and "output limit was reached" in str(error):  # OpenAI's word for no room to answer
                 return ServerReply("", True)
-            if (change := _next_change(sent, status, str(error))) and change not in changes:
+            change = _next_change(sent, status, str(error))
+            is_passing = change == _NO_TOOLS and has_results in self._read_with_tools  # such as a call that it misread
+            if change and change not in changes and not is_passing:
                 changes.add(change)
                 continue
             tries += 1
@@ -251,7 +259,6 @@ class ServerPolicy:
                 own = completion.usage.prompt_tokens
                 if own == await length(_without(TOOLS)(sent)) and own < await length(_with_tools_told(sent)):
                     return True
-        self._reads_tools = True
         return False
 
     def _failure(self, error: Any, tries: int) -> DialogymError:
