@@ -11,7 +11,7 @@ import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue
 from dialogym.corpus.tool_calls import call_text
-from dialogym.envs.rule_based import DAYS, RuleBased, quick, some, table
+from dialogym.envs.rule_based import DAYS, RuleBased, quick, some, wordings_of
 from dialogym.envs.tools import tool
 
 Area = Literal["north", "south", "east", "west", "centre", "any"]
@@ -29,72 +29,6 @@ NAMES = [
     Fox Gate Horse""".split()
 ][:317]  # a prime, so that any stride gives each kind of restaurant a name of its own
 _KINDS = {kind: number for number, kind in enumerate(product(*WISHES.values()))}
-
-# People's own words, from the training split of CamRest676 (Wen, Gašić, Mrkšić, Rojas-Barahona, Su, Ultes, Vandyke
-# and Young, 2016; CC BY 4.0), with the values taken out. `with_` marks an opening.
-CAMREST = table(
-    with_food="""I would like a restaurant that serves {food} food | I want {food} food. | looking for {food} food
-    | Can you find me a {food} restaurant? | Where can I get {food} food in town? | I need a {food} restaurant""",
-    with_area="""is there a restaurant in the {area}? | I need to find a restaurant in the {area} side of town
-    | What is good in the {area} part of town | I need a place to eat in the {area} area of the city.""",
-    with_price="""looking for a restaurant in the {price} price range | {price} restaurant, please
-    | I am looking for a {price} restaurant. | is there a {price} priced restaurant?""",
-    with_food_area="""I am looking for {food} food in the {area} part of town. | {food} in the {area}
-    | Is there a {food} restaurant in the {area} of town? | I want something in the {area} that serves {food} food .
-    | I need a {area} restaurant with some {food} food. | I am looking for a {food} restaurant in the {area}.""",
-    with_food_price="""I would like a {price} restaurant that serves {food} food | {price} {food} restaurant please
-    | Is there any place serving {price} {food} food? | Hello. I want a {price} {food} restaurant.
-    | I'd like to find {food} food for {price} please. | Is there a {price} {food} restaurant in town?""",
-    with_area_price="""I would like a {price} restaurant in the {area} part of town
-    | Is there a {price} place in the {area} part of town? | I'm looking for a {price} restaurant in the {area}.
-    | I'd like to find an {area} side restaurant that is {price}.
-    | can i please have a {price} restaurant in the {area} ?
-    | Hi, I want an {price} restaurant. {area} part of town please.""",
-    food="""{food} food. | {food}, please. | I would prefer {food}. | Let's go with {food} food.
-    | {food} food sound good.""",
-    area="On the {area} side of town, please. | It should be in the {area} part of town. | {area}, please. | {area}.",
-    price="I would like something in the {price} price range, please. | In the {price} price range. | {price}, please",
-    any_area="I do not care about the area of town. | No, any part of town is good. | Any area.",
-    any_price="I don't care about the price range. | Any price range will be fine. | No preference about price range.",
-    other_food="""How about {food} food? | How about {food}? | What about {food} food?
-    | Are there any {food} restaurants?
-    | I'd like a {food} restaurant instead then. | Ok, how about a place with {food} food?""",
-    yes="Yes, please. | Yes, thank you. | That sounds great. Thanks!",
-    goodbye="Thank you, goodbye. | That is all, thank you. | That will do it. Goodbye.",
-)
-_TRAIN = CAMREST | table(  # nobody books a table in CamRest
-    day="On {day}. | {day}, please. | It is for {day}. | We want to go on {day}. | This {day} would be good.",
-    people="""For {people} people. | {people} people. | There are {people} of us. | A table for {word}.
-    | {word}, please.""",
-    other_area="""Actually, I would prefer the {area}. | Wait, make it the {area} instead.
-    | Sorry, I now want the {area}.""",
-    other_price="Actually, I would prefer {price}. | Wait, make it {price} instead. | Sorry, I now want a {price} one.",
-    puzzled="Sorry, what do you need to know? | I just want to book a table.",
-)
-_TEST = table(
-    with_food="""We fancy {food} for a change. | Could you sort out a table somewhere {food}?
-    | Dinner out, ideally {food}.""",
-    with_area="We're staying over in the {area} and need dinner. | Could you get us a table somewhere in the {area}?",
-    with_price="Could you get us a table somewhere {price}? | We're after dinner at the {price} end of things.",
-    with_food_area="We're staying in the {area} and fancy {food}. | Know anywhere {food} over in the {area}?",
-    with_food_price="""We fancy {food}, at the {price} end of things.
-    | Could you sort out somewhere {price} that does {food}?""",
-    with_area_price="We're over in the {area}, after somewhere {price}. | Know anywhere {price} around the {area}?",
-    food="We fancy {food}. | Somewhere that does {food}, I think. | Everyone voted for {food}.",
-    area="Over in the {area}, ideally. | The {area} is easiest for us. | We're staying in the {area}.",
-    price="Somewhere {price}, I think. | Keep it {price}. | We were thinking {price}.",
-    any_area="Whichever area you like. | We can get to any area.",
-    any_price="Whatever price, really. | We can live with any price.",
-    day="{day} suits us best. | We're free on {day}. | Let's say {day} evening.",
-    people="We'll be {people} in all. | We're a party of {word}. | {people}, counting me.",
-    other_food="Shame. Try {food}, then. | Never mind, {food} will do. | Oh well, see if there's anywhere {food}.",
-    other_area="Hang on, the {area} would be easier after all. | Oh, change of plan: we'll be in the {area}.",
-    other_price="Hang on, let's go {price} after all. | Oh, change of plan: somewhere {price}.",
-    yes="Lovely, go ahead. | Perfect, do that.",
-    goodbye="Brilliant, cheers! | Lovely, see you then.",
-    puzzled="You've lost me. | Pardon? We only need a table.",
-    aside="It's my sister's birthday. | Sorry, the line is bad. | Long week! | We've just moved here.",
-)
 
 # How the user understands the agent.
 _ASKING = re.compile(
@@ -160,7 +94,7 @@ class Booking(RuleBased):
     """
 
     system = "You book restaurant tables. Ask for the food, area, price, day and people. Search, then book once."
-    wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
+    wordings = wordings_of("booking")
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.rule_based import RuleBased, quick, some, table
+from dialogym.envs.rule_based import RuleBased, quick, some, wordings_of
 from dialogym.envs.scenario import PARTNER
 
 TRAITS = {
@@ -23,24 +23,6 @@ hammer""".split()
 SHAPES = {1: (5, 5), 2: (5, 5, 1), 3: (3, 3, 3, 1)}
 """By difficulty, how many values each of a table's traits has. A table has every combination of them."""
 QUESTION_COST = 0.2
-
-_TRAIN = table(
-    opening="""I am thinking of one of these:\n{rows}\nWhich is it? | Here is a list:\n{rows}\nGuess which one is mine.
-    | One of these is my item:\n{rows}\nFind it. | {rows}\nI picked one of those. Ask me about it.""",
-    trait="It is {value}. | {value}. | Its {trait} is {value}. | Mine is {value}. | It is a {value} one.",
-    yes="Yes, it is {value}. | Yes, {value}.",
-    no="No, it is not {value}. | No, not {value}.",
-    puzzled="Ask me about one trait, or name one item.",
-)
-_TEST = table(
-    opening="""Let's play! My cupboard holds:\n{rows}\nCan you work out my favourite?
-    | I've bought something from this catalogue:\n{rows}\nSee if you can tell what.""",
-    trait="""Good question! That would be {value}. | I'd call it {value}. | {value}, as it happens.
-    | Hmm, {value}, I'd say.""",
-    yes="Spot on, {value}. | Yep, {value} indeed.",
-    no="Nope, not {value}. | Afraid it's not {value}.",
-    puzzled="You've lost me. One question, or one guess?",
-)
 
 # How the user understands the agent.
 _TOPICS = {
@@ -88,8 +70,8 @@ class Guess(RuleBased):
     """
 
     system = "Find the user's item. Ask about one trait at a time, as few as you can. Then name the item."
-    wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
-    steps_in_an_hour = 45
+    wordings = wordings_of("guess")
+    steps_in_an_hour = 24
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)

@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from dialogym.corpus.dialogues import Dialogue
-from dialogym.envs.rule_based import DAYS, RuleBased, quick, some, table
+from dialogym.envs.rule_based import DAYS, RuleBased, quick, some, wordings_of
 
 DETAILS = {
     "name": "Anna Ben Clara David Emma Felix Hugo Julia Leo Maria Nina Omar Paul Sara Tom Vera".split(),
@@ -17,33 +17,6 @@ DETAILS = {
 }
 SIZES = {1: (3, 1, 1), 2: (4, 1, 1), 3: (5, 2, 2)}
 """By difficulty: how many details, corrections and turns of small talk there are."""
-
-_TRAIN = table(
-    name="The guest is {value}. | The name is {value}. | It is for {value}. | Please note a guest called {value}.",
-    city="The hotel is in {value}. | The city is {value}. | The stay is in {value}. | It is the one in {value}.",
-    day="The day is {value}. | Arrival is on {value}. | It starts on {value}. | The guest comes on {value}.",
-    room="The room is {value}. | It is room {value}. | Please note room {value}. | The room number is {value}.",
-    drink="The drink is {value}. | The guest drinks {value}. | Breakfast is with {value}. | Please serve {value}.",
-    correction="""Sorry, the {detail} is {value}. | Actually, change the {detail} to {value}.
-    | I was wrong: it is {value}, not {old}. | Please note {value} instead of {old}.
-    | Wait, the {detail} is now {value}.""",
-    talk="""Nice weather today. | How are you? | I have had a busy morning. | My cat is asleep on the desk.
-    | The traffic was awful. | I hope this is no trouble. | I saw a good film last night. | One moment, please.""",
-    question="""What have you noted? | Please read it all back. | Now tell me all the details.
-    | Can you repeat everything?""",
-)
-_TEST = table(
-    name="Put it under {value}. | We're expecting {value}. | This one's for a friend of mine, {value}.",
-    city="We're talking about the {value} branch. | They'll be over in {value}. | {value} is the destination.",
-    day="Check-in falls on {value}. | They get in {value} evening. | Pencil in {value}.",
-    room="They've been given room {value}. | Room {value} has been set aside. | The door says room {value}.",
-    drink="They'd love some {value} on arrival. | Have {value} waiting for them. | Mornings mean {value} for them.",
-    correction="""Oops, not {old}: make that {value}. | Hang on, I misread the {detail}. It should say {value}.
-    | Scratch that {detail}, it's {value} after all.""",
-    talk="""Goodness, it's pouring outside. | Did you catch the match? | My printer has jammed again.
-    | Bear with me, someone's at the door. | Roll on the holidays!""",
-    question="So, what's on your pad? | Run me through the lot, would you? | Remind me where we ended up.",
-)
 
 _DETAIL_OF = {value.lower(): (detail, value) for detail, values in DETAILS.items() for value in values}
 _DETAIL_OF |= {day[:3].lower(): ("day", day) for day in DAYS[:5]}  # "sat" and "sun" are words
@@ -82,8 +55,8 @@ class Recall(RuleBased):
     """
 
     system = "Take note of the details that the user gives. When asked, repeat them all, as they now stand."
-    wordings = {"train": _TRAIN, "test": _TEST}  # noqa: RUF012
-    steps_in_an_hour = 60
+    wordings = wordings_of("recall")
+    steps_in_an_hour = 40
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)

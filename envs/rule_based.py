@@ -3,8 +3,10 @@
 import marshal
 import random
 import re
+import tomllib
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -27,7 +29,7 @@ class RuleBased(Scenario):
 
     wordings: ClassVar[Mapping[str, Mapping[str, Sequence[str]]]]
     """For each of the two users, the ways in which it says each thing."""
-    steps_in_an_hour = 24  # of reinforcement learning; a task with shorter episodes has more
+    steps_in_an_hour = 16  # of reinforcement learning; a task with shorter episodes has more
 
     def __init__(self, difficulty: int = 2) -> None:
         if isinstance(difficulty, bool) or difficulty not in (1, 2, 3):
@@ -81,6 +83,9 @@ def some(chance: random.Random, values: Sequence[T], count: int) -> list[T]:
     return [left.pop(int(chance.random() * len(left))) for _ in range(count)]
 
 
-def table(**things: str) -> dict[str, list[str]]:
-    """Wordings that are written with a bar between them."""
-    return {thing: [way.strip() for way in ways.split("|")] for thing, ways in things.items()}
+def wordings_of(task: str) -> dict[str, dict[str, list[str]]]:
+    """The train user needs many. From a few, a small model learns the phrases and not their meaning."""
+    read = tomllib.loads((Path(__file__).parent / "wordings" / f"{task}.toml").read_text("utf-8"))
+    for thing, ways in read.pop("camrest", {}).items():
+        read["train"][thing] = ways + read["train"].get(thing, [])
+    return read

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+import tomllib
 import zipfile
 from functools import cache
 from itertools import product
@@ -142,6 +143,21 @@ def test_the_two_users_share_no_wording_and_no_start(name):
     first, second = (rules.prompts_of(user)[:50] for user in ("train", "test"))
     assert not any(prompt in first for prompt in second)
     assert not {prompt.extras["conversation_id"] for prompt in first} & {p.extras["conversation_id"] for p in second}
+
+
+@pytest.mark.parametrize("user", ["train", "test"])
+def test_each_wording_says_its_values_and_no_other(user):
+    values = {"food": "thai", "area": "west", "price": "cheap", "day": "Monday", "people": 4}
+    for thing, ways in booking.Booking.wordings[user].items():
+        meant = {name: booking.ANY if "any" in thing else values[name] for name in thing.split("_") if name in values}
+        assert [way for way in ways if booking._details_in(way.format(word="four", **values)) != meant] == []
+    for thing, ways in recall.Recall.wordings[user].items():
+        meant = [] if thing in ("talk", "question") else [("city", "Rome")]
+        assert [w for w in ways if recall.stated_in(w.format(detail="city", value="Rome", old="Oslo")) != meant] == []
+    ways = guess.Guess.wordings[user]
+    for opening, answer in product(ways["opening"], ways["trait"]):
+        texts = opening.format(rows="red cup\nblue hat"), answer.format(trait="colour", value="red")
+        assert guess._left([{"role": "user", "content": text} for text in texts]) == ([("red", "cup")], {"red"})
 
 
 @every_task
@@ -311,12 +327,11 @@ def test_the_train_user_speaks_as_camrests_training_split_and_the_test_user_as_n
     def pattern(way):
         return re.compile(re.sub(r"\\{\w+\\}", r"\\w+", re.escape(way)), re.IGNORECASE)
 
+    peoples = tomllib.loads((Path(booking.__file__).parent / "wordings/booking.toml").read_text("utf-8"))["camrest"]
     train, everyone = (
         [turn["utterance"].strip() for turn in camrest(s, "user")] for s in ("train", "train validation test")
     )
-    assert [
-        way for ways in booking.CAMREST.values() for way in ways if not any(map(pattern(way).fullmatch, train))
-    ] == []
+    assert [way for ways in peoples.values() for way in ways if not any(map(pattern(way).fullmatch, train))] == []
     for ways in booking.Booking.wordings["test"].values():
         assert not any(any(map(pattern(way).fullmatch, everyone)) for way in ways)
 
