@@ -285,3 +285,10 @@ def test_a_resumed_choice_forgets_the_checks_of_a_reward_that_was_mended(start, 
     resumed.load_state_dict(stopped.state_dict())
     resumed.offer(8, 0.9, 0)
     assert resumed.kept == kept
+
+
+def test_a_later_step_that_ties_with_no_error_is_kept():
+    choice = Choice([torch.zeros(1)], 3, lambda: 0)
+    for step, value in enumerate([0.5, 1.0, 1.0, 0.9]):
+        choice.offer(step, value, 0)
+    assert (choice.kept, choice.waited) == (2, 2)
