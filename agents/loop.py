@@ -48,7 +48,8 @@ class Choice:
 
         A value of NaN says nothing: the last step is kept until one has been scored, and no patience is used up.
         """
-        if not self._patience or self._highest == -math.inf or value >= self._highest - error:
+        is_near = value > self._highest - error or value == self._highest > self._first
+        if not self._patience or self._highest == -math.inf or is_near:
             self.kept, self._copies = step, [each.detach().to("cpu", copy=True) for each in self._weights]
         self.checked, self.waited = step, 0 if value > self._highest else self.waited + (not math.isnan(value))
         self._first, self._highest = self._first if step else value, max(self._highest, value)
