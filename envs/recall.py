@@ -56,7 +56,6 @@ class Recall(RuleBased):
 
     system = "Take note of the details that the user gives. When asked, repeat them all, as they now stand."
     wordings = wordings_of("recall")
-    steps_in_an_hour = 40
 
     def __init__(self, difficulty: int = 2) -> None:
         super().__init__(difficulty)
