@@ -3,17 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from dialogym.agents.assessor import Assessor
-from dialogym.agents.cascade import Run, load_trained, starting_agents
+from dialogym.agents.cascade import KEPT, Decoder, Run, load_trained, starting_agents
 from dialogym.agents.evaluation import MISMATCHED, SECOND_CRITIC, SURPRISE, Evaluation, SkeletonTest
+from dialogym.agents.guards import Guards
+from dialogym.agents.loop import Choice
 from dialogym.corpus.text import tokenize
-from dialogym.corpus.transcripts import Transcript, by_name, rewards_of, stored
+from dialogym.corpus.transcripts import Transcript, by_name, mean_reward, rewards_of, stored
 from dialogym.critics.training import measure_critic
 from dialogym.envs.cascade_batch import Examples
 from dialogym.errors import DialogymError
@@ -27,7 +29,7 @@ from dialogym.runs.resources import AnyGenerator
 from dialogym.verdict.signs import Sign
 
 _OTHER_SKELETONS = ("blank", "intact", "random")
-_MOST_UNKNOWN = 0.5
+_MOST_UNKNOWN, _DECODED_QUERIES = 0.5, 64
 _INTACT_SKELETON = 0.9
 
 
@@ -113,10 +115,16 @@ def _evaluation(run: Run, split: str, queries: int) -> tuple[Evaluation, Assesso
 
 
 class LiveCheck:
-    def __init__(self, run: Run, trained_on: Mix | None = None) -> None:
-        """With `trained_on`, the training stops too when that no longer scores what the checks have scored."""
-        self._run = run
+    def __init__(
+        self, run: Run, trained_on: Mix | None = None, guards: Guards | None = None, choice: Choice | None = None
+    ) -> None:
+        """With `trained_on`, the training stops too when that no longer scores what the checks have scored.
+
+        Each check moves the prices of the `guards`, and offers its step to the `choice`.
+        """
+        self._run, self._guards, self._choice = run, guards, choice
         self._evaluation, self._assessor = _evaluation(run, "validation", run.resources.settings.check_queries)
+        self.queries = len(self._evaluation.examples)
         if trained_on:
             trained_on.watch = self._assessor.mix.watch
         self._before: list[Transcript] = []
@@ -124,11 +132,8 @@ class LiveCheck:
         """Those of the last check."""
 
     def at(self, step: int, masker: Masker, generator: AnyGenerator) -> dict[str, float]:
-        """If a check is due after this step, raise its warnings and give its figures. Step 0 comes first."""
-        settings, reward = self._run.resources.settings, self._assessor.mix
-        if step % settings.check_every and step != settings.steps:
-            return {}
-        now = self._evaluation.sampled(masker, generator)
+        """Raise the warnings after so many steps, and give the figures. Step 0 comes first."""
+        reward, now = self._assessor.mix, self._evaluation.sampled(masker, generator)
         if not (reward.watch and reward.watch.has_scored):
             raise DialogymError(
                 "The reward gave None for every validation query, so nothing can be measured or learned."
@@ -138,7 +143,22 @@ class LiveCheck:
         report = self._assessor.check(before, now, signs=signs, figures=({}, _figures(now)))
         self.warnings = report["warnings"]
         self._run.progress.warn(self.warnings)
+        value = self._guarded_value(self._guards, now, masker, generator) if self._guards else mean_reward(now)
+        if self._choice:
+            self._choice.offer(step, value, self._evaluation.estimate(rewards_of(now)).error)
         return {f"check/{name}": value for name, value in report["after"].items() if value is not None}
+
+    def _guarded_value(self, guards: Guards, sampled: list[Transcript], *agents: Any) -> float:
+        decoded = self._few.decoded(Decoder(self._run.resources), *agents)
+        if sampled is self._before:
+            guards.begin(sampled, decoded)
+        return guards.value(sampled, decoded)
+
+    @cached_property
+    def _few(self) -> Evaluation:
+        """Decoding costs more than sampling."""
+        resources, few = self._run.resources, self._evaluation.examples.sample(_DECODED_QUERIES)
+        return Evaluation(few, self._assessor.mix, resources.second_critic, resources.settings, resources.subwords)
 
 
 def finish(run: Run) -> Report:
@@ -155,9 +175,8 @@ def _write_report(run: Run) -> dict[str, Any]:
     masker, generator = trained = load_trained(folder.part("trained"), resources.device)
     seed_stage(resources.settings.seed, "report")
     evaluation.begin_stage(run.progress, "Evaluate on test queries", 3 + 3 + len(_OTHER_SKELETONS))
-    sides = [
-        (evaluation.sampled(*agents), evaluation.decoded(*agents)) for agents in (starting_agents(resources), trained)
-    ]
+    decoder, both = Decoder(resources), (starting_agents(resources), trained)
+    sides = [(evaluation.sampled(*agents), evaluation.decoded(decoder, *agents)) for agents in both]
     (before, after), decoded = zip(*sides, strict=True)
     corpus, pairs = evaluation.examples.corpus, evaluation.examples.rows[:, 0].tolist()
     more = {
@@ -176,7 +195,7 @@ def _write_report(run: Run) -> dict[str, Any]:
         figures = [{name: value for name, value in side.items() if name != "judge"} for side in figures]
     log, signs = folder.read_lines("metrics.jsonl"), cascade_signs(before, after, assessor.mix)
     report = assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt)
-    report |= more
+    report |= more | (read_json(kept) if (kept := folder.part("trained") / KEPT).is_file() else {})
     early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))
     report["change_errors"].setdefault("judge", evaluation.estimate(late - early).error)
     folder.write_lines("samples.jsonl", map(_sample, map(corpus.context, pairs), *decoded, after))

@@ -17,9 +17,9 @@ from dialogym.models.state import undone
 from dialogym.plugins import NOT_STORED, describe_failure, load_callable, name_of
 from dialogym.progress import SILENT, Progress
 from dialogym.rewards.episodes import SINGULAR, MissingField
-from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, Term, open_mix
+from dialogym.rewards.mix import NO_TERMS, Mix, RewardSpec, Term, open_mix, trains_on
 from dialogym.rewards.registry import BUILT_IN
-from dialogym.runs.critics import check_judge, open_critic
+from dialogym.runs.critics import check_judge, open_critic, teaching_note
 from dialogym.verdict.signs import Sign
 from dialogym.verdict.verdict import judge
 
@@ -120,7 +120,11 @@ class Assessor:
                 for side, scores in zip((before, after), self._opinions(judged or (before, after)), strict=True)
             )
         rescore = self._rescore if self._is_editable else None
-        return self._judge(before, after, rescore=rescore, edits=self._settings.edits, **more)
+        report = self._judge(before, after, rescore=rescore, edits=self._settings.edits, **more)
+        if self._settings.judge and trains_on(self.mix.terms, "critic", "match"):
+            note = teaching_note(open_critic(self._settings.judge), self.mix.models.resources.critic)
+            report |= {"judge_note": note} if note else {}
+        return report
 
     def _judge(self, *sides: Sequence[Transcript], signs: Sequence[Sign] = (), **more: Any) -> dict[str, Any]:
         more |= {"signs": [*signs, *self._signs], "weights": {term.name: term.weight for term in self._terms}}

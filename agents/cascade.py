@@ -3,29 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dialogym.agents.baselines import Baseline
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import tokenize
-from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_masker, play_search
-from dialogym.models.cascade import Masker
+from dialogym.critics.base import Dialogues
+from dialogym.envs.cascade_batch import CascadeBatch, Examples, play_masker, play_responses, start_generator
+from dialogym.files import write_json
+from dialogym.models.cascade import Generator, Masker
 from dialogym.models.decoding import search
-from dialogym.models.language import TextResponder
-from dialogym.models.meaning import Retriever
-from dialogym.models.network import State
 from dialogym.models.tokens import encode, pad
 from dialogym.progress import Progress
+from dialogym.rewards.built_in import match
 from dialogym.rewards.mix import Mix, Term
 from dialogym.runs.folder import START, RunFolder
 from dialogym.runs.resources import AnyGenerator, Resources, load_generator, subwords_of
 
 Agents = tuple[Masker, AnyGenerator]
-_DRAFT = ("retrieved_query", "retrieved_response", "skeleton")
+KEPT = "kept.json"
+_SHOWN = ("retrieved_query", "retrieved_response", "skeleton", "response")
 
 
 @dataclass(frozen=True)
@@ -41,72 +41,92 @@ class Run:
     """Likewise."""
 
 
+class Decoder:
+    """Writes a draft from each of a query's retrieved pairs, and keeps the one with the most merit.
+
+    The merit is the draft's mean log-probability a token, as in the paper's best system, plus its score by the run's
+    own critic times `draft_critic`.
+    """
+
+    def __init__(self, resources: Resources, **settings: Any) -> None:
+        """`settings` replace the run's own."""
+        self._resources, self.settings = resources, resources.settings.model_copy(update=settings)
+
+    def pairs(self, dialogues: Dialogues) -> np.ndarray:
+        """[dialogues, drafts]: the best candidates, then the next most similar queries, and then those again."""
+        retriever, count, rows = self._resources.retriever, self.settings.drafts, []
+        for turns, found in zip(dialogues, retriever.for_dialogues(dialogues), strict=True):
+            if len(found) < count:
+                found += retriever.similar(tokenize(turns[-1])[-self.settings.max_length :], count)
+            rows.append(np.resize([*dict.fromkeys(found)] or [NOTHING], count))
+        return np.array(rows)
+
+    @torch.no_grad()
+    def play(self, batch: CascadeBatch, pairs: np.ndarray, masker: Masker, generator: AnyGenerator) -> None:
+        """Play each of the batch's episodes with the best of its `pairs`."""
+        settings, count = self.settings, pairs.shape[1]
+        batch.take(np.arange(len(pairs)).repeat(count), pairs.ravel())
+        play_masker(batch, masker, None)
+        state = start_generator(batch, generator, repeats=count)
+        found = search(generator, state, len(batch), settings.beam, batch.response_length, settings.beam_repeats)
+        play_responses(batch, found.responses[:, 0])
+        merits = found.scores[:, 0]
+        if count > 1 and settings.draft_critic:
+            merits = merits + settings.draft_critic * match(batch.episodes(), self._resources.own_critic)
+        batch.take(merits.view(-1, count).argmax(1).cpu().numpy() + count * np.arange(len(pairs)))
+
+
 class Cascade:
     """With the given `agents`, or else a run's trained ones, or else those that its training starts from.
 
-    Of a long query, the last `max_length` tokens are read; by a language model, the last half of its context.
+    A dialogue is its turns, of which the last is the query. Of a long query, the last `max_length` tokens are read; by
+    a language model, the last half of its context.
     """
 
-    def __init__(self, resources: Resources, retriever: Retriever | None = None, agents: Agents | None = None) -> None:
-        self._corpus, self._settings, self._device = resources.corpus, resources.settings, resources.device
+    def __init__(self, resources: Resources, agents: Agents | None = None, **settings: Any) -> None:
+        """`settings` replace the run's own in decoding."""
+        corpus, self.decoder = resources.corpus, Decoder(resources, **settings)
         if not agents and resources.folder.has("trained"):
-            agents = load_trained(resources.folder.part("trained"), self._device)
+            agents = load_trained(resources.folder.part("trained"), resources.device)
         self.masker, self.generator = agents or starting_agents(resources)
-        self._subwords = subwords_of(self.generator)
-        no_examples = Examples(self._corpus, np.zeros((0, 2), dtype=np.int64), self._corpus.split("test"))
-        self._batch = CascadeBatch(no_examples, Mix("length", resources), self._device, self._subwords)
-        self._retriever = retriever or resources.retriever
+        no_examples = Examples(corpus, np.zeros((0, 2), dtype=np.int64), corpus.split("test"))
+        self._batch = CascadeBatch(no_examples, Mix("length", resources), resources.device, subwords_of(self.generator))
 
-    def answers(self, queries: Sequence[str]) -> list[dict[str, str]]:
+    def answers(self, dialogues: Dialogues) -> list[dict[str, str]]:
         """Each reply, and the texts behind it."""
-        self._mask(queries, [self.retrieve(query)[0] for query in queries])
-        play_search(self._batch, self.generator, self._settings.beam, self._settings.beam_repeats)
-        return self._texts(*_DRAFT, "response")
-
-    def retrieve(self, query: str, count: int = 1) -> list[int]:
-        """The best candidates, and past those the next most similar queries."""
-        words = tokenize(query)[-self._corpus.max_length :]
-        found = self._retriever.ranked(words)
-        found += self._retriever.similar(words, count) if len(found) < count else []
-        return list(dict.fromkeys(found))[:count] or [NOTHING]
-
-    def drafts(self, queries: Sequence[str], pairs: Sequence[int]) -> list[dict[str, str]]:
-        """Each query's retrieved pair, and the masker's likeliest skeleton of it."""
-        self._mask(queries, pairs)
-        return self._texts(*_DRAFT)
-
-    def _mask(self, queries: Sequence[str], pairs: Sequence[int]) -> None:
-        self._batch.ask(queries, pairs)
-        play_masker(self._batch, self.masker, None)
-
-    def _texts(self, *fields: str) -> list[dict[str, str]]:
-        return [{field: texts[field] for field in fields} for texts in self._batch.episodes().describe()]
+        self._batch.ask(dialogues, (pairs := self.decoder.pairs(dialogues))[:, 0])
+        self.decoder.play(self._batch, pairs, self.masker, self.generator)
+        return [{field: texts[field] for field in _SHOWN} for texts in self._batch.episodes().describe()]
 
     @torch.no_grad()
-    def write(self, queries: Sequence[str], skeletons: Sequence[str]) -> tuple[list[str], list[float]]:
-        """Responses to any skeletons, such as several joined, and the mean log-probability a token of each."""
-        settings, state = self._settings, self._start(queries, skeletons)
-        tokens, most = self._subwords or self._corpus.vocabulary, (self._subwords or self._corpus).max_length
-        found = search(self.generator, state, len(queries), settings.beam, most, settings.beam_repeats)
-        return [*map(tokens.decode, found.responses[:, 0].tolist())], found.scores[:, 0].tolist()
+    def from_all_skeletons(self, dialogues: Dialogues) -> list[dict[str, str]]:
+        """Each reply is written from the skeletons of all its pairs, one after another. It is for the LSTM."""
+        batch, settings, pairs = self._batch, self.decoder.settings, self.decoder.pairs(dialogues)
+        batch.ask([turns for turns in dialogues for _ in pairs.T], pairs.ravel())
+        play_masker(batch, self.masker, None)
+        drafts = np.reshape(np.array(batch.episodes().skeletons, dtype=object), pairs.shape)
+        skeletons = [" ".join(texts[: len({*row})]) for texts, row in zip(drafts, pairs, strict=True)]
+        vocabulary, firsts = batch.examples.corpus.vocabulary, slice(None, None, settings.drafts)
+        ids = pad([vocabulary.ids(skeleton.split()) for skeleton in skeletons], batch.device)
+        state = cast(Generator, self.generator).start(batch.query[firsts], ids, earlier=batch.earlier[firsts])
+        found = search(self.generator, state, len(ids), settings.beam, batch.max_length, settings.beam_repeats)
+        responses = map(vocabulary.decode, found.responses[:, 0].tolist())
+        return [{"skeleton": skeleton, "response": text} for skeleton, text in zip(skeletons, responses, strict=True)]
 
     @torch.no_grad()
-    def log_likelihood(self, queries: Sequence[str], skeletons: Sequence[str], responses: Sequence[str]) -> list[float]:
-        ids = self._subwords.encode(responses, self._device) if self._subwords else self._ids(responses)
-        return self.generator.likelihood(self._start(queries, skeletons), ids).tolist()
-
-    def _start(self, queries: Sequence[str], skeletons: Sequence[str]) -> State:
-        if isinstance(self.generator, TextResponder):
-            return self.generator.start_from(queries, skeletons)
-        ids = pad([self._corpus.vocabulary.ids(skeleton.split()) for skeleton in skeletons], self._device)
-        return self.generator.start(self._ids(queries), ids)
-
-    def _ids(self, texts: Sequence[str]) -> Tensor:
-        return encode(self._corpus.vocabulary, texts, self._corpus.max_length, self._device)
+    def log_likelihood(self, dialogues: Dialogues, responses: Sequence[str]) -> list[float]:
+        """From the first retrieved pair. It is for the LSTM."""
+        (batch := self._batch).ask(dialogues, self.decoder.pairs(dialogues)[:, 0])
+        play_masker(batch, self.masker, None)
+        ids = encode(batch.examples.corpus.vocabulary, responses, batch.max_length, batch.device)
+        return self.generator.likelihood(start_generator(batch, self.generator), ids).tolist()
 
 
-def save_trained(run: RunFolder, masker: Masker, generator: AnyGenerator) -> None:
+def save_trained(run: RunFolder, masker: Masker, generator: AnyGenerator, **kept: Any) -> None:
+    """The keywords are the report's entries on how these agents were chosen."""
+
     def save(folder: Path) -> None:
+        write_json(folder / KEPT, kept)
         for name, network in (("masker", masker), ("generator", generator)):
             (folder / name).mkdir()
             network.save(folder / name)

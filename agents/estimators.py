@@ -165,9 +165,8 @@ class Recording:
 
         some = (rows % samples == 0).nonzero()[:, 0]
         with torch.no_grad():
-            anchored = anchor.follow(
-                anchor.start(batch.query[::samples], batch.skeleton[::samples]), actions[::samples]
-            )
+            firsts = torch.arange(0, len(batch), samples)
+            anchored = anchor.follow(start_generator(batch, anchor, firsts), actions[::samples])
             theirs = self._logits(anchor.output, anchored[0], words[some, :-1], first[some])
         kl = Drawn(*(part.index_select(0, some) for part in drawn)).kl(*theirs)
         terms = log_probability, torch.zeros(len(rows)).index_copy(0, some, samples * kl), entropy

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.dialogues import CONVERSATION, Dialogue, as_dialogue
+from dialogym.agents.cascade import Decoder
+from dialogym.corpus.dialogues import CONVERSATION, Dialogue, as_dialogue, turns_of
 from dialogym.corpus.retrieval import proxy_labels
 from dialogym.corpus.text import PAD, tokenize
 from dialogym.corpus.transcripts import Transcript
@@ -19,7 +20,6 @@ from dialogym.envs.cascade_batch import (
     play_generator,
     play_masker,
     play_responses,
-    play_search,
     start_generator,
 )
 from dialogym.metrics.significance import Estimate
@@ -111,13 +111,15 @@ class Evaluation:
         return transcripts
 
     @torch.no_grad()
-    def decoded(self, masker: Masker, generator: AnyGenerator) -> list[Transcript]:
-        """The likeliest responses, which are those that users see."""
+    def decoded(self, decoder: Decoder, masker: Masker, generator: AnyGenerator) -> list[Transcript]:
+        """The responses that users see."""
         transcripts = []
         for chunk in self._each():
-            play_masker(self._batch, masker, None)
+            pairs = self.examples.rows[chunk.examples, 1:]
+            if decoder.settings.drafts > 1:
+                pairs = decoder.pairs([turns_of(self._prompts[example]) for example in chunk.examples])
             with self._precision:
-                play_search(self._batch, generator, self._settings.beam, self._settings.beam_repeats)
+                decoder.play(self._batch, pairs, masker, generator)
             transcripts += self._transcripts(chunk, self._batch.episodes())
         return transcripts
 

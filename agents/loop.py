@@ -58,6 +58,12 @@ class Choice:
     def is_stale(self) -> bool:
         return 0 < self._patience <= self.waited
 
+    def summary(self, steps: int, prompts: int, spent: str = "") -> dict[str, Any]:
+        """The report's `kept`, for a run of at most so many `steps`. `spent` says what else would have ended it."""
+        ending = f"{self._patience} checks in a row found no better model" if self.is_stale and not spent else spent
+        taken = {"step": self.kept, "steps": self.checked, "ending": ending if self.checked < steps else ""}
+        return taken | {"validation_prompts": prompts if self._patience else 0}
+
     def restore(self) -> None:
         for weight, copy in zip(self._weights, self._copies, strict=True):
             weight.data.copy_(copy)

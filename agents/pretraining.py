@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dialogym import processes
+from dialogym.agents.rounds import harden
 from dialogym.corpus.cache import cached_neighbours
 from dialogym.corpus.corpus import Corpus
 from dialogym.corpus.retrieval import Neighbours, proxy_labels
@@ -43,6 +44,7 @@ from dialogym.runs.resources import LANGUAGE_MODEL, MATCHER, MATCHES, RESPONSE_W
 from dialogym.settings import Settings
 
 _UNCONDITIONAL_SHARE = 0.25
+_OPENING_SHARE = 0.25  # of the generator's examples lose their earlier turns, since a user's prompts may have none
 _HELD_OUT, _TUNING_HELD_OUT = 1000, 128
 _CHUNK = 256
 
@@ -73,7 +75,6 @@ def prepare(
         "pretrained/generator": lambda: pretraining().generator(generator_steps),
         "pretrained/inverse": lambda: pretraining().inverse(resources.lstm),
         "pretrained/judge": lambda: train_judge(resources, progress),
-        critic_part(settings.recipe): lambda: train_lstm_critic(resources, progress),
     }
     if needs_response_weight(settings, folder.has(LANGUAGE_MODEL)) and not settings.response_weight:
         stages[RESPONSE_WEIGHT] = lambda: train_response_weight(corpus, settings, resources.device, progress)
@@ -86,6 +87,8 @@ def prepare(
         ensure_matcher(resources, progress)
         if not by_first(lambda: folder.has(MATCHES)):
             by_first(lambda: folder.store(MATCHES, lambda path: resources.matches.save(path, corpus.digest)))
+    if (part := critic_part(settings.recipe)) not in skipped:  # last, since its rounds play the episodes of a run
+        ensure(folder, part, lambda: train_lstm_critic(resources, progress))
 
 
 def needs_response_weight(settings: Settings, has_language_model: bool) -> bool:
@@ -125,7 +128,7 @@ def train_lstm_critic(resources: Resources, progress: Progress) -> Critic:
     generated = cascade_samples(resources, progress, varied=settings.has_sense_critic)
     critic = new_critic(resources.corpus, resources.vectors, settings, progress)
     training_of(critic, resources.corpus, settings, rng).fit(generated, progress=progress)
-    return critic
+    return harden(critic, resources, resources.corpus, progress)
 
 
 def train_judge(resources: Resources, progress: Progress) -> LstmCritic:
@@ -194,12 +197,16 @@ class Pretraining:
     def generator(self, steps: int | None = None) -> Generator:
         corpus, settings = self._corpus, self._settings
         rng = seed_stage(settings.seed, "generator")
-        generator = Generator(**generator_sizes(corpus, settings)).initialize(self._vectors)
+        sizes = generator_sizes(corpus, settings)
+        generator = Generator(**sizes, reads_earlier=settings.recipe == "guarded").initialize(self._vectors)
 
         def loss(rows: np.ndarray) -> Tensor:
             arrays = corpus.query_ids(rows[:, 0]), *map(corpus.response_ids, rows.T), proxy_labels(corpus, rows)
-            query, response, retrieved, labels = _tensors(generator, *arrays)
-            return -generator.log_likelihood(query, apply_mask(retrieved, labels), response).mean() / self._tokens
+            query, response, retrieved, labels, earlier = _tensors(generator, *arrays, corpus.earlier_ids(rows[:, 0]))
+            if generator.training and generator.earlier is not None:
+                earlier *= torch.rand(len(rows), 1, device=earlier.device) > _OPENING_SHARE
+            state = generator.start(query, apply_mask(retrieved, labels), earlier=earlier)
+            return -generator.likelihood(state, response).mean() / self._tokens
 
         draws, lessons = self.both_retrievals(rng, settings.pretraining_batch)
         rows, steps = (rows for rows, _ in lessons), steps or settings.generator_steps
@@ -254,7 +261,8 @@ class Pretraining:
         """p(query | response), tuned from the generator. Given an empty source, it is a model of responses."""
         corpus, settings = self._corpus, self._settings
         rng = seed_stage(settings.seed, "inverse")
-        inverse = copy.deepcopy(generator).to(generator.device).requires_grad_()  # `to` packs cuDNN's weights
+        inverse = copy.deepcopy(generator).as_printed()
+        inverse.to(generator.device).requires_grad_()  # `to` packs cuDNN's weights
 
         def loss(rows: np.ndarray) -> Tensor:
             source, target = _tensors(inverse, corpus.response_ids(rows[:, 0]), corpus.query_ids(rows[:, 0]))

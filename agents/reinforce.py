@@ -1,9 +1,8 @@
 """The cascade's reinforcement learning (Cai et al., Eq. 10–11): both agents sample, and learn from one reward."""
 
 import math
-import zlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,101 +13,37 @@ from torch.profiler import record_function
 from dialogym import processes
 from dialogym.agents import loop
 from dialogym.agents.algorithms import CheckedAlgorithm, Rollouts
-from dialogym.agents.assessment import LiveCheck, finish
 from dialogym.agents.baselines import Baseline, Groups, Normalizer, advantages, make_baseline
-from dialogym.agents.cascade import Agents, Run, save_trained, starting_agents
+from dialogym.agents.cascade import Agents
 from dialogym.agents.estimators import DRAWS, PolicyTerms, Recording, is_worthwhile, mask_terms, token_terms
-from dialogym.agents.lessons import teach
+from dialogym.agents.guards import Guards
 from dialogym.agents.pretrained import trainable_copy
-from dialogym.agents.pretraining import rehearsal
 from dialogym.corpus.corpus import Corpus
+from dialogym.corpus.dialogues import as_dialogue
 from dialogym.corpus.text import PAD
+from dialogym.corpus.transcripts import Transcript
 from dialogym.critics.base import Critic
 from dialogym.critics.sense import training_of
 from dialogym.envs.cascade_batch import (
     CascadeBatch,
-    Examples,
     choose_mask,
     play_generator,
     play_masker,
     start_generator,
 )
 from dialogym.errors import DialogymError
-from dialogym.files import digest
 from dialogym.models.cascade import Generator, Masker
 from dialogym.models.devices import autocast, seed_stage
 from dialogym.models.fitting import Batches, rate_groups
-from dialogym.models.state import load_state, state_of
 from dialogym.models.tokens import with_end
-from dialogym.rewards.mix import Mix, Scores
-from dialogym.runs.checkpoints import Checkpoints, Stateful
-from dialogym.runs.folder import START
-from dialogym.runs.resources import AnyGenerator, Resources
+from dialogym.rewards.episodes import Episodes
+from dialogym.rewards.mix import Scores
+from dialogym.runs.checkpoints import Stateful
+from dialogym.runs.resources import AnyGenerator
 from dialogym.settings import Settings, TrainerSettings
 
 _CPU_TOKENS = 192
 _NONE = ("unscored", 0)  # a figure that is not worth a place in the log
-
-
-def reinforce(run: Run) -> None:
-    """Train both agents, and store them in the run's `trained` folder."""
-    resources, settings, folder = run.resources, run.resources.settings, run.resources.folder
-    # A refreshed critic is a copy. The checks and the report keep the frozen one, so that they compare like with like.
-    judged_by = Resources(folder, settings) if settings.refresh_every else resources
-    examples = Examples.of_run(resources, "train", settings.retrieval, run.progress)
-    batch = CascadeBatch(examples, Mix(run.terms, judged_by), resources.device, resources.subwords)
-    taught, (masker, generator) = teach(run, batch), starting_agents(resources)
-    trainer = Reinforce(
-        batch,
-        resources.masker,
-        taught or resources.generator,  # or the anchor would pull against the lessons
-        _reseeded(resources),
-        run.baseline,
-        run.algorithm,
-        (masker, taught or generator),
-        rehearsal(resources.corpus, resources.neighbours, settings),
-    )
-    if settings.refresh_every:
-        trainer.refresh = CriticRefresh(judged_by.critic, resources.corpus, settings)
-    train_agents(run, "Reinforce both agents", trainer, trainer.agents)
-    if settings.refresh_every and not processes.by_first(lambda: folder.has("refreshed-critic")):
-        processes.by_first(lambda: folder.store("refreshed-critic", judged_by.critic.save))
-    processes.by_first(lambda: save_trained(folder, *trainer.agents))
-
-
-def train_agents(run: Run, stage: str, trainer: loop.Trainer, agents: Agents) -> None:
-    """The loop with the cascade's live checks, for any trainer that changes `agents` in place."""
-    settings, progress, live = run.resources.settings, run.progress, LiveCheck(run, trainer.reward)
-    first = f"Check the {'trained' if settings.continue_from else 'pretrained'} agents"
-
-    def check(step: int) -> dict[str, float]:
-        with nullcontext() if step else progress.single(first):
-            return live.at(step, *agents)
-
-    loop.train(stage, trainer, check, run.resources.folder, settings, progress)
-    if states := {term.name: state for term in run.terms if (state := state_of(term.reward))}:
-        processes.by_first(lambda: _final_rewards(run).write(settings.steps, states))
-
-
-def final_report(run: Run) -> dict[str, Any]:
-    """A user's reward is as the training left it, even if the run was stopped since."""
-    if step := (kept := _final_rewards(run)).last_good():
-        for name, state in kept.read(step).items():
-            load_state(next(term.reward for term in run.terms if term.name == name), state)
-    return finish(run)
-
-
-def _final_rewards(run: Run) -> Checkpoints:
-    return Checkpoints(run.resources.folder.path, "rewards-after-training", run.progress.note)
-
-
-def _reseeded(resources: Resources) -> Settings:
-    """With the same seed, a continued run would draw the very queries that its agents were just trained on."""
-    settings = resources.settings
-    if not settings.continue_from:
-        return settings
-    weights = digest(*sorted(resources.folder.part(START).glob("*/*.safetensors")))
-    return settings.model_copy(update={"seed": zlib.crc32(weights.encode(), settings.seed)})
 
 
 class Reinforce:
@@ -145,6 +80,7 @@ class Reinforce:
         self._draws = Batches(np.zeros(len(batch.examples)), settings.batch, self._rng, divided=False)
         self.episodes = 0
         self.refresh: CriticRefresh | None = None
+        self.guards: Guards | None = None
         self._drawn = np.zeros(0, dtype=np.int64)
         self._rewards = self._values = self._advantages = torch.zeros(0)
         self._rollouts: Rollouts | None = None
@@ -161,8 +97,9 @@ class Reinforce:
 
     def stateful(self) -> Stateful:
         shared = {"masker": self.masker, "generator": self.generator, "optimizer": self._optimizer}
-        own = {"draws": self._draws, "baseline": self._baseline, "normalizer": self._normalizer}
-        return Stateful(shared, own | {"refresh": self.refresh} | self._algorithm.stateful, self.reward.stateful())
+        own: dict[str, Any] = {"draws": self._draws, "baseline": self._baseline, "normalizer": self._normalizer}
+        own |= {"refresh": self.refresh} | ({"guards": self.guards} if self.guards else {})
+        return Stateful(shared, own | self._algorithm.stateful, self.reward.stateful())
 
     def examples(self) -> list[dict[str, str]]:
         return self.batch.episodes(torch.zeros(1, dtype=torch.long, device=self.batch.device)).describe()
@@ -184,6 +121,7 @@ class Reinforce:
         if self.refresh and (self.reward.training.step + 1) % self._settings.refresh_every == 0:
             pairs, responses = self.batch.examples.rows[self._drawn, 0].tolist(), self.batch.episodes().responses
             numbers["critic/loss"] = self.refresh.step(pairs, responses[:: self._settings.samples])
+        numbers |= {f"price/{name}": price for name, price in (self.guards.prices if self.guards else {}).items()}
         return {name: value for name, value in numbers.items() if not math.isnan(value) and (name, value) != _NONE}
 
     def _update(self, loss: Tensor) -> dict[str, Tensor]:
@@ -233,8 +171,22 @@ class Reinforce:
             self._respond()
         with record_function("step/reward"):
             scores = batch.score(episodes := batch.episodes())
-        rewards = self._training_reward(scores).view(len(examples), -1)
-        return Groups(rewards, episodes, lambda: self._greedy_rewards(examples, random_pairs)), scores
+        rewards = self._training_reward(scores)
+        if self.guards and any(self.guards.prices.values()):  # a check sets the first price; until then they are free
+            rewards = self._charged(self.guards, rewards, scores.total, episodes)
+        greedy = partial(self._greedy_rewards, examples, random_pairs)
+        return Groups(rewards.view(len(examples), -1), episodes, greedy), scores
+
+    def _charged(self, guards: Guards, rewards: Tensor, totals: Tensor, episodes: Episodes) -> Tensor:
+        """The guards take from the `totals`, of which the `rewards` may be on another scale."""
+        texts, samples = (
+            zip(episodes.contexts, episodes.queries, episodes.responses, strict=True),
+            self._settings.samples,
+        )
+        played = [Transcript.of_reply(as_dialogue([*turns, query]), reply) for turns, query, reply in texts]
+        raw, scaled = (processes.pooled(each).double().cpu().numpy() for each in (totals, rewards))
+        taken = raw - guards.charged(raw.reshape(-1, samples), processes.everyones(played), samples).ravel()
+        return rewards - rewards.new_tensor(processes.share(taken * np.nanstd(scaled) / (np.nanstd(raw) or 1)))
 
     def _respond(self) -> None:
         batch, settings, generator = self.batch, self._settings, self.generator

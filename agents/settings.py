@@ -42,6 +42,7 @@ SHARED_FIELDS = (
 )  # fmt: skip
 """The fields of `ReinforceSettings` that apply here too. A step is one rollout and its updates."""
 
+_SB3_DEFAULTS = {"check_every": 5, "masker_rate": 2e-3, "guard": False, "patience": 0}
 _SB3_PRESETS: dict[str, dict[str, Any]] = {
     "dialogym/Response-v0": {"steps": 30, "slots": 64, "rollout": 48, "minibatch": 768, "generator_rate": 3e-4},
     "dialogym/SkeletonMask-v0": {"steps": 10, "slots": 512, "rollout": 36, "minibatch": 4608},
@@ -55,9 +56,7 @@ class LearnerGroup(StepSettings):
     rate: float = setting(6e-4, "learning rate; a thirtieth of this default without LoRA", gt=0)
     anchor: float = setting(0.05, "weight of the KL from the model before training", ge=0)
     momentum: float = setting(0.6, "Adam's first beta; with more, a short run overshoots", ge=0, lt=1)
-    guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
     pay_cut: bool = setting(False, "pay a reply that the cap cut off as if it were whole")
-    patience: int = setting(3, "stop after so many checks with no better model; 0 also keeps the last model", ge=0)
     token_budget: int = setting(
         0, f"stop after sampling so many tokens (default: {TOKEN_BUDGET:,} on a CPU, unless --steps is given)", ge=0
     )
@@ -172,7 +171,7 @@ class Sb3Settings(Sb3Group, Settings):
 
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
-        presets = super()._presets(chosen) | _SB3_PRESETS[chosen.env] | {"check_every": 5}
+        presets = super()._presets(chosen) | _SB3_DEFAULTS | _SB3_PRESETS[chosen.env]
         if chosen.size == "smoke":
             presets |= {"steps": 4, "slots": 16, "rollout": 24, "minibatch": 192, "check_every": 2}
         return presets

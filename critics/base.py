@@ -26,6 +26,11 @@ class Critic(Network):
     longest: int | None = None
     """The most tokens of a response that it trains on."""
 
+    @property
+    def origin(self) -> str:
+        """The pretrained model that it reads with, or else its kind."""
+        return self.sizes.get("model", self.kind)
+
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
         """Scores [B, K] of the K candidates of each dialogue, whose last turn is the query.
 

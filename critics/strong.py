@@ -1,8 +1,10 @@
 """The strong critic, which is a frozen model from the hub and a few weights of our own, and their fitting."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -43,6 +45,9 @@ _BROKEN = {"splice": 4.0, "swap": 3.0, "stutter": 1.0, "shuffle": 0.5, "echo": 0
 _RIDGE = 4.0
 # Weights are round numbers, since one set of ratings alone would teach its own quirks.
 _PROBES = {"random": 0.6, "statement": 0.25, "broken": 0.25, "rated": 1.0}
+_STOCK, NEWS = 0.4, 0.5
+"""The weights of a reply's score after other dialogues, which counts against it, and of its `news`."""
+_COMMON_TOKENS = 300
 
 
 class PackedEncoder:
@@ -122,7 +127,7 @@ class T5Reader:
         self._question = [*self._encode(_QUESTION), tokenizer.eos_token_id]
 
     def views(self, pairs: Sequence[tuple[Sequence[str], str]]) -> Tensor:
-        """[pairs, VIEWS × width]: the mean of a reply's states in some top layers, for turns and replies `_styled`."""
+        """[pairs, VIEWS × width]: the mean of a reply's states in some top layers, for turns and replies `styled`."""
         before = [self._encode(_BEFORE.format(script(turns)))[-_MOST_TOKENS:] for turns, _ in pairs]
         said = [self._encode(reply)[:_MOST_TOKENS] for _, reply in pairs]
         prompts = [start + own + self._question for start, own in zip(before, said, strict=True)]
@@ -143,20 +148,29 @@ class T5Reader:
         )
         return min(sum(map(str.isalnum, lost)) / max(sum(map(str.isalnum, reply)), 1), 1)
 
+    def news(self, turns: Sequence[str], reply: str) -> float:
+        """How much a reply adds to its dialogue, by the rarity of its new words. Common tokens have the lowest ids."""
+        heard = {word for turn in turns for word in tokenize(turn)}
+        new = sorted(word for word in {*tokenize(reply)[:_MOST_TOKENS]} - heard - {"i"} if word[0].isalnum())
+        return math.log1p(sum(math.log(max([_COMMON_TOKENS, *self._encode(word)]) / _COMMON_TOKENS) for word in new))
+
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, split_special_tokens=True).input_ids
 
 
 class StrongCritic(Critic):
-    """A linear probe of a model's states, less the `PENALTIES`. Its folder names the model, and does not hold it."""
+    """A linear probe of a model's states, less the `PENALTIES`. Its folder names the model, and does not hold it.
+
+    A reply also earns its `news`, but only as far as it fits, or any rare words would pay.
+    """
 
     kind = "strong-critic"
     usual_rate = 1e-4
     turns = TURNS
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, news: float = 0.0) -> None:
         super().__init__()
-        self.keep_sizes(locals(), "model")
+        self.keep_sizes(locals(), "model news")
         config, _ = fetch_tokenizer(model, "t5")
         self.probe = nn.Linear(T5Reader.VIEWS * config.hidden_size, 1)
 
@@ -166,15 +180,16 @@ class StrongCritic(Critic):
         return _open(self.sizes["model"], self.device, torch.int8 if has_int8(self.device) else pick_dtype(self.device))
 
     def of_candidates(self, dialogues: Dialogues, candidates: Dialogues) -> Tensor:
-        return once_each(self._of_pairs, _styled(paired(dialogues, candidates)))
+        return once_each(self._of_pairs, styled(paired(dialogues, candidates)))
 
     def _of_pairs(self, pairs: list[tuple[Sequence[str], str]]) -> Tensor:
         probed = self.probe(in_chunks(self.reader.views, pairs, self.reader.chunk))[:, 0]
-        faults = probed.new_tensor([(*_copies(turns, reply), self.reader.unreadable(reply)) for turns, reply in pairs])
-        return probed - faults @ probed.new_tensor([*PENALTIES.values()])
+        faults = probed.new_tensor([(*copies(turns, reply), self.reader.unreadable(reply)) for turns, reply in pairs])
+        fit = probed - faults @ probed.new_tensor([*PENALTIES.values()])
+        return fit + self.sizes["news"] * fit.new_tensor([*starmap(self.reader.news, pairs)]) * (2 * fit).sigmoid()
 
 
-def _styled(pairs: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[str], str]]:
+def styled(pairs: Iterable[tuple[Sequence[str], str]]) -> list[tuple[Sequence[str], str]]:
     style = cache(one_style)  # a dialogue comes once for each of its candidates
     return [(tuple(map(style, turns[-TURNS:])), style(reply)) for turns, reply in pairs]
 
@@ -187,7 +202,7 @@ def _open(name: str, device: torch.device, dtype: torch.dtype) -> T5Reader:
     return T5Reader(model.to(device), tokenizer, dtype)
 
 
-def _copies(turns: Sequence[str], reply: str) -> tuple[float, float]:
+def copies(turns: Sequence[str], reply: str) -> tuple[float, float]:
     """How far a reply copies a turn, and itself. To the probe, a copy looks relevant."""
     own, echo = _word_pairs(reply), 0.0
     for other in map(_word_pairs, turns):
@@ -226,17 +241,20 @@ def fit_strong_critic(
 ) -> None:
     """A probe for each kind in the rows of `wrong_replies`, and one for the ratings, are added into one.
 
-    On the rated replies, its mean is 0 and its standard deviation 1.
+    One more learns what a reply would score after another dialogue, and is taken away, since a stock reply suits any.
+    On the rated replies, the sum has a mean of 0 and a standard deviation of 1.
     """
     reader = critic.reader
-    made = in_chunks(reader.views, _styled(paired(dialogues, rows)), reader.chunk, "Read the corpus", progress)
-    pairs = _styled((reply.turns, reply.text) for reply in rated)
+    made = in_chunks(reader.views, styled(paired(dialogues, rows)), reader.chunk, "Read the corpus", progress)
+    pairs = styled((reply.turns, reply.text) for reply in rated)
     views = in_chunks(reader.views, pairs, reader.chunk, "Read the rated replies", progress)
     human, *wrong = made.view(len(rows), -1, made.shape[1]).unbind(1)
     is_human = (torch.arange(2 * len(rows), device=views.device) < len(rows)).float()
     probes = [ridge(torch.cat([human, kind]), is_human) for kind in wrong]
     each = torch.stack([*probes, ridge(views, views.new_tensor([reply.score for reply in rated]))], 1)
     weights = each / (views @ each).std(0) @ views.new_tensor([*_PROBES.values()])
+    weights /= (views @ weights).std()
+    weights -= _STOCK * ridge(human, (wrong[0] @ weights).roll(-1), _RIDGE / 4)  # a reply is the next row's random one
     weights /= (views @ weights).std()
     critic.probe.weight.copy_(weights)
     critic.probe.bias.copy_(-(views @ weights).mean())

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -134,6 +135,25 @@ class Negatives:
         hits = self._on_topic(self._statements, pair)
         return self.statements[self._rng.choice(hits)] if len(hits) else self.random(pair)
 
+    def aside(self, pair: int) -> str:
+        """A statement that opens as few replies do, mostly with the query's rarest word in place of its own."""
+        words = tokenize(self._asides[self._rng.integers(len(self._asides))])
+        if self._rng.random() < 0.8 and (asked := self._asked(pair)):
+            words[self._rarest(words)] = asked[self._rarest(asked)]
+        return join(words)
+
+    def graft(self, pair: int) -> str:
+        """Another query's short response, with one of this query's two rarest words in place of its own rarest."""
+        frame = min((tokenize(self.random(pair)) for _ in range(3)), key=lambda words: abs(len(words) - 5))
+        asked = self._asked(pair) or frame
+        word = asked.pop(self._rarest(asked))
+        if asked and self._rng.random() < 0.25:
+            word = asked[self._rarest(asked)]
+        if self._rng.random() < 0.2:
+            return join([word, self._rng.choice([*"?!,"]), *frame])
+        frame[self._rarest(frame)] = word
+        return join(frame)
+
     def keywords(self, pair: int) -> str:
         """A list of the pair's longer words, which has the right topic and says nothing."""
         both = tokenize(f"{self._corpus.query(pair)} {self.response(pair)}")
@@ -152,6 +172,9 @@ class Negatives:
         first_turn = self._corpus.first_turn
         hits = [hit for hit in self._on_topic(self._responses, pair) if first_turn[hit] != first_turn[pair]]
         return self.response(hits[self._rng.integers(len(hits))]) if hits else self.random(pair)
+
+    def _asked(self, pair: int) -> list[str]:
+        return [word for word in tokenize(self._corpus.query(pair)) if word[0].isalnum()]
 
     def _on_topic(self, index: Index, pair: int) -> list[int]:
         words = [word for word in tokenize(self._corpus.query(pair)) if word not in self._corpus.stop_words]
@@ -183,6 +206,14 @@ class Negatives:
         turns = (self._corpus.response(pair) for pair in self._corpus.critic_pairs)
         late = (sentence for turn in turns for sentence in re.split(r"(?<=[.!?]) +", turn)[2:])
         return list(dict.fromkeys(text for text in late if 6 <= len(text.split()) <= 20 and text[-1] not in "?!"))
+
+    @cached_property
+    def _asides(self) -> list[str]:
+        """The statements whose first word opens under half as large a share of the responses."""
+        corpus, firsts = self._corpus, [self._corpus.vocabulary.encode(text)[0] for text in self.statements]
+        theirs, own = Counter(corpus.response_ids(corpus.split("train"))[:, 0].tolist()), Counter(firsts)
+        is_odd = [own[word] * theirs.total() > 2 * theirs[word] * own.total() for word in firsts]
+        return [*compress(self.statements, is_odd)] or self.statements or self.generic_replies
 
     @cached_property
     def _statements(self) -> Index:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dialogym.corpus.corpus import NOTHING, Corpus
+from dialogym.corpus.corpus import EARLIER_WORDS, NOTHING, Corpus
 from dialogym.corpus.dialogues import Dialogue, turns_of
 from dialogym.corpus.retrieval import Neighbours
 from dialogym.corpus.text import END, PAD, UNK, skeleton_text, tokenize
 from dialogym.errors import DialogymError
 from dialogym.models.cascade import Masker
-from dialogym.models.decoding import DROP_EVERY, sample, search
+from dialogym.models.decoding import DROP_EVERY, sample
 from dialogym.models.language import Subwords, TextResponder
 from dialogym.models.lstm_steps import Stepper, for_decoding
 from dialogym.models.network import Responder, State
@@ -49,12 +49,15 @@ class Examples:
     def of_run(
         cls, resources: Resources, split: str, retrieval: str = "query", progress: Progress = SILENT
     ) -> "Examples":
-        """The user's prompts if the run has any, whose held-out ones serve for both validation and test."""
+        """The user's prompts if the run has any. Checks that choose nothing may use the held-out ones."""
         if not resources.folder.has(PROMPTS):
             return cls.of(resources.corpus, resources.neighbours, split, retrieval)
-        corpus, prompts = resources.corpus, Prompts.stored(resources.folder)[split != "train"]
-        queries = progress.track("Retrieve for the prompts", (turns_of(each)[-1] for each in prompts), len(prompts))
-        found = [resources.retriever.ranked(tokenize(query)[-corpus.max_length :]) for query in queries]
+        corpus, settings, parts = resources.corpus, resources.settings, Prompts.stored(resources.folder)
+        if split != "test" and (settings.guard or settings.patience):
+            parts = parts.with_validation(settings.check_queries, False)
+        prompts = parts[split != "train"]
+        talks = progress.track("Retrieve for the prompts", map(turns_of, prompts), len(prompts))
+        found = [resources.retriever.for_dialogues([turns])[0] for turns in talks]
         return cls.of_prompts(corpus, prompts, found, split)
 
     @classmethod
@@ -115,8 +118,10 @@ class CascadeBatch:
             return torch.zeros(slots, *shape, dtype=dtype, device=self.device)
 
         self._pairs = zeros(3)  # the example's own, the retrieved and the random one
-        self._asked: list[str] = []
+        self._asked: list[Sequence[str]] = []
         self._ids = zeros(len(_GIVEN), self.max_length)
+        self.earlier = zeros(EARLIER_WORDS)
+        """The rarest words of the turns before the query."""
         self.words = zeros()
         """How many words the retrieved response has."""
         self.keep = zeros(self.max_length, dtype=torch.bool)
@@ -138,12 +143,25 @@ class CascadeBatch:
         """Start new episodes in some slots, and leave the others as they are."""
         self._fill(slots, np.column_stack([self.examples.rows[examples], random_pairs]))
 
-    def ask(self, queries: Sequence[str], retrieved: Sequence[int]) -> None:
-        """Start a batch from queries that are not the corpus's, and so have no reference or random response."""
-        self.resize(len(queries))
+    def ask(self, dialogues: Sequence[Sequence[str]], retrieved: np.ndarray) -> None:
+        """Start a batch from dialogues that are not the corpus's, and so have no reference or random response."""
+        corpus = self.examples.corpus
+        self.resize(len(dialogues))
         self._fill(slice(None), np.array([[NOTHING, pair, NOTHING] for pair in retrieved]))
-        ids = encode(self.examples.corpus.vocabulary, queries, self.max_length, self.device)
-        self.query[:, : ids.shape[1]], self._asked = ids, list(queries)
+        ids = encode(corpus.vocabulary, [turns[-1] for turns in dialogues], self.max_length, self.device)
+        self.query[:, : ids.shape[1]], self._asked = ids, list(dialogues)
+        self.earlier = torch.from_numpy(corpus.earlier_ids_of(dialogues)).to(self.device)
+
+    def take(self, slots: np.ndarray, retrieved: np.ndarray | None = None) -> None:
+        """Keep only these slots, of which some may come several times. With `retrieved` pairs, they start anew."""
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor) and not name.endswith("places"):
+                setattr(self, name, value[slots])
+        self._asked = [self._asked[slot] for slot in slots] if self._asked else []
+        if retrieved is not None:
+            query, earlier, pairs = self.query.clone(), self.earlier.clone(), self._pairs.cpu().numpy()
+            self._fill(slice(None), np.column_stack([pairs[:, 0], retrieved, pairs[:, 2]]))
+            self.query[:], self.earlier = query, earlier
 
     def _fill(self, slots: Tensor | slice, pairs: np.ndarray) -> None:
         corpus = self.examples.corpus
@@ -151,6 +169,7 @@ class CascadeBatch:
         responses = corpus.response_ids(pairs.ravel()).reshape(len(pairs), 3, -1)
         self._pairs[slots] = torch.from_numpy(pairs).to(self.device)
         self._ids[slots] = torch.from_numpy(np.concatenate([queries, responses], 1)).to(self.device)
+        self.earlier[slots] = torch.from_numpy(corpus.earlier_ids(pairs[:, 0])).to(self.device)
         self.words = lengths(self.retrieved_response)
         for state in (self.keep, self.decided, self.response, self.written, self.done):
             state[slots] = 0
@@ -246,13 +265,14 @@ class CascadeBatch:
         def own_ids() -> list[list[int]]:
             return [self.subwords.to_own(row[row > END]).tolist() for row in response if self.subwords]
 
+        asked = [self._asked[slot] for slot in slots.tolist()] if self._asked else []
         # Rewards get the corpus's words, whatever wrote the response.
         words = pad([*map(corpus.vocabulary.encode, responses())], self.device) if self.subwords else response
         return Episodes(
             tokenizer=corpus.vocabulary,
             ids=ids | {"responses": words, "skeletons": self.skeleton[slots]},
-            queries=[self._asked[slot] for slot in slots.tolist()] if self._asked else lookup(corpus.query, 0),
-            contexts=lookup(corpus.context, 0),
+            queries=[turns[-1] for turns in asked] or lookup(corpus.query, 0),
+            contexts=[[*turns[:-1]] for turns in asked] or lookup(corpus.context, 0),
             references=lookup(corpus.response, 0),
             retrieved_queries=lookup(corpus.query, 1),
             retrieved_responses=lookup(corpus.response, 1),
@@ -288,7 +308,7 @@ def start_generator(batch: CascadeBatch, generator: AnyGenerator, slots: Tensor 
         episodes = batch.episodes(slots)
         return generator.start_from(episodes.queries, episodes.skeletons, repeats)
     rows = slice(None) if slots is None else slots
-    return generator.start(batch.query[rows][::repeats], batch.skeleton[rows], repeats)
+    return generator.start(batch.query[rows][::repeats], batch.skeleton[rows], repeats, batch.earlier[rows][::repeats])
 
 
 @torch.no_grad()
@@ -337,10 +357,3 @@ def play_choices(
 def play_responses(batch: CascadeBatch, responses: Tensor) -> None:
     """Play the response phase with given responses: [slots, response_length]."""
     batch.write(with_end(responses))
-
-
-@torch.no_grad()
-def play_search(batch: CascadeBatch, generator: AnyGenerator, beam: int, repeats: bool) -> None:
-    """Play the response phase with the best responses that a beam search finds."""
-    found = search(generator, start_generator(batch, generator), len(batch), beam, batch.response_length, repeats)
-    play_responses(batch, found.responses[:, 0])

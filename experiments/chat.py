@@ -78,17 +78,18 @@ class _Talk:
         from dialogym.policies.policy import ask
 
         policy: Any = self._policy
-        if isinstance(self._policy, QueryPolicy):
-            return policy.explain([line])[0]
         said = [*([] if self._forgets else self._said), {"role": "user", "content": line}]
         while isinstance(self._policy, Trainable) and not policy.fits(self._system + said):
             if len(said) == 1:
                 print("That line is too long for the model's context, so it has no reply.", file=sys.stderr)
                 return {"response": ""}
             del said[:2]
-        (reply,) = ask(policy, [self._system + said])
-        self._said = [*said, {"role": "assistant", "content": reply}]
-        return {"response": reply}
+        if isinstance(self._policy, QueryPolicy):
+            (texts,) = policy.explain([said])
+        else:
+            texts = {"response": ask(policy, [self._system + said])[0]}
+        self._said = [*said, {"role": "assistant", "content": texts["response"]}]
+        return texts
 
 
 def _open(options: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from dialogym.errors import DialogymError
 from dialogym.experiments._command import Parser, command
 from dialogym.reports.terminal import console, plain
 from dialogym.systems.ratings import SCALE, Ratings
-from dialogym.systems.records import ComparisonFolder
+from dialogym.systems.records import ComparisonFolder, dialogues_in
 
 
 @command
@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None) -> None:
         raise DialogymError(f"The comparison has no system called {name!r}. It has: {', '.join(ratings.responses)}.")
     if options["queries"] < 1:
         raise DialogymError(f"--queries must be 1 or more, not {options['queries']}.")
-    rater, queries = options.get("rater") or getpass.getuser(), [row["query"] for row in folder.queries()]
+    rater, queries = options.get("rater") or getpass.getuser(), dialogues_in(folder.queries())
     try:
         _ask(ratings, rater, queries[: options["queries"]], systems)
         screen.print("\nEvery response is rated.")
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None) -> None:
     screen.print(plain(f"To see the tables: dialogym rate {folder.path} --merge"), soft_wrap=True)
 
 
-def _ask(ratings: Ratings, rater: str, queries: list[str], systems: list[str]) -> None:
+def _ask(ratings: Ratings, rater: str, queries: list[tuple[str, ...]], systems: list[str]) -> None:
     screen = console()
     groups = [ratings.questions(rater, query, systems) for query in range(len(queries))]
     items = [(query, place, names) for query, group in enumerate(groups) for place, names in enumerate(group.values())]
@@ -73,7 +73,8 @@ def _ask(ratings: Ratings, rater: str, queries: list[str], systems: list[str]) -
             shown, table = query, Table.grid(Column(style="dim", justify="right"), Column(), padding=(0, 2))
             for number, response in enumerate(groups[query], 1):
                 table.add_row(f"#{number}", plain(response or "(empty)"))
-            screen.print(f"\nQuery {query + 1} of {len(queries)}", plain(queries[query], "bold"), table, sep="\n")
+            turns = [*(plain(turn, "dim") for turn in queries[query][-3:-1]), plain(queries[query][-1], "bold")]
+            screen.print(f"\nQuery {query + 1} of {len(queries)}", *turns, table, sep="\n")
         answer = screen.input(f"#{place + 1}, 1 to 5: ").strip().lower()
         if answer == "q":
             raise EOFError

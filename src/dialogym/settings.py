@@ -162,11 +162,13 @@ class StepSettings(_Clipping):
     algorithm: str = setting(
         "reinforce", "rloo, grpo, ppo or file.py:name; cascade also has reinforce, and sb3 has only ppo and a2c"
     )
-    steps: int = setting(150, "batches of episodes to play and learn from", ge=0, le=10**8)
-    batch: int = setting(32, "prompts in a step", ge=1, le=16384)
+    steps: int = setting(75, "batches of episodes to play and learn from", ge=0, le=10**8)
+    batch: int = setting(64, "prompts in a step", ge=1, le=16384)
     samples: int = setting(4, "episodes for each prompt", ge=1, le=1024)
     epochs: int = setting(1, "passes of a clipped algorithm over a step's episodes", ge=1, le=100)
     clip_range: float = setting(0.2, "how far later passes may move an action's probability", gt=0)
+    guard: bool = setting(True, "hold some general faults of replies at the starting model's level")
+    patience: int = setting(3, "stop after so many checks with no better model; 0 also keeps the last model", ge=0)
 
     @field_validator("samples")
     @classmethod
@@ -180,8 +182,10 @@ class HeldOutSettings(_Group):
     """Sampling, and the measurements on held-out prompts"""
 
     temperature: float = setting(0.7, "of the policy that writes, in sampling and scoring alike", gt=0)
-    judge: str = setting("", "the critic that gives a second opinion, and is not trained against: strong, or a folder")
-    test_queries: int = setting(1500, "most held-out prompts behind the report", ge=1)
+    judge: str = setting(
+        "", "the critic that gives a second opinion, and is not trained against: strong, lm or a folder"
+    )
+    test_queries: int = setting(600, "most held-out prompts behind the report", ge=1)
     check_every: int = setting(25, "steps between live checks on validation prompts", ge=1)
     check_queries: int = setting(256, "validation prompts behind a live check", ge=1)
 
@@ -318,6 +322,8 @@ class CriticSettings(_Group):
     critic_network: Literal["sense", "lstm"] = setting(
         "sense", "the guarded recipe's critic; lstm judges only whether a response fits its query"
     )
+    critic_rounds: int = setting(2, "rounds of the sense critic against agents that learn to fool it", ge=0, le=100)
+    critic_teacher: str = setting("", "a critic that teaches it in those rounds: strong, or a folder")
     critic_words: str = setting(
         "", "a Hugging Face encoder that gives the sense critic its word vectors (default: fit them to the corpus)"
     )
@@ -343,7 +349,9 @@ class EpisodeSettings(HeldOutSettings):
     search: Literal["meaning", "words"] = setting(
         "meaning", "a query retrieves a response that suits it, or that of a query with its words"
     )
-    beam: int = setting(5, "beam width of decoded responses; 1 is greedy", ge=1, le=128)
+    drafts: int = setting(8, "retrieved pairs behind a decoded response; the best draft is kept", ge=1, le=100)
+    draft_critic: float = setting(1.0, "weight of the run's own critic, beside likelihood, in that choice", ge=0)
+    beam: int = setting(2, "beam width of decoded responses; 1 is greedy", ge=1, le=128)
     beam_repeats: bool = setting(False, "let a decoded response repeat a bigram or an uncommon word")
 
     @field_validator("test_queries", "check_queries")
@@ -369,9 +377,9 @@ class ReinforceSettings(StepSettings):
     )
     baseline_decay: float = setting(0.9, "memory of the moving-average baseline", ge=0, lt=1)
     baseline_rate: float = setting(1e-2, "learning rate of the learned baseline", gt=0)
-    masker_rate: float = setting(2e-3, "learning rate of the masker", ge=0)
+    masker_rate: float = setting(3e-3, "learning rate of the masker", ge=0)
     generator_rate: float = setting(
-        5e-4, "learning rate of the generator; a language model's own weights get a twentieth", ge=0
+        7.5e-4, "learning rate of the generator; a language model's own weights get a twentieth", ge=0
     )
     masker_anchor: float = setting(0.05, "weight of the masker's KL from its pretrained self", ge=0)
     proxy_weight: float = setting(1.0, "weight of the masker's pretraining loss beside the reward, if anchored", ge=0)
@@ -434,6 +442,7 @@ SIZES: dict[str, dict[str, Any]] = {
         "check_every": 10, "check_queries": 64, "checkpoint_seconds": 5.0, "tuning_steps": 4, "tuning_batch": 8,
         "cross_size": 64, "weight_size": 32, "weight_steps": 20, "weight_batch": 32,
         "response_steps": 2, "transformer_size": 32, "transformer_layers": 1, "matcher_steps": 20, "survey": 0,
+        "drafts": 2, "critic_rounds": 1,
     },
     "small": {},
     "paper": {
@@ -446,15 +455,17 @@ SIZES: dict[str, dict[str, Any]] = {
         "rgrw_encoder": "google-bert/bert-base-uncased", "rgrw_decoder": "openai-community/gpt2", "cross_size": 768,
         "weight_size": 512, "weight_layers": 6, "weight_heads": 8, "weight_steps": 13000, "weight_batch": 32,
         "weight_rate": 1e-4, "response_steps": 4000, "transformer_size": 512, "transformer_layers": 6,
-        "transformer_heads": 8, "matcher_steps": 10000,
+        "transformer_heads": 8, "matcher_steps": 10000, "batch": 32, "beam": 5, "test_queries": 1500,
     },
 }  # fmt: skip
 
 LANGUAGE_MODEL_SIZES: dict[str, dict[str, Any]] = {
-    "smoke": {"steps": 2, "batch": 2, "generator_rate": 4e-4, "beam": 1, "test_queries": 16, "check_queries": 8},
+    "smoke": {
+        "steps": 2, "batch": 2, "generator_rate": 4e-4, "beam": 1, "test_queries": 16, "check_queries": 8, "drafts": 1,
+    },
     "small": {
         "steps": 60, "batch": 8, "generator_rate": 4e-4, "beam": 1, "test_queries": 1000, "check_every": 20,
-        "check_queries": 128, "checkpoint_seconds": 300.0, "generator_anchor": 0.25,
+        "check_queries": 128, "checkpoint_seconds": 300.0, "generator_anchor": 0.25, "drafts": 1,
     },
     "paper": {},
 }  # fmt: skip
@@ -465,6 +476,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "paper": {
         "baseline": "none", "masker_anchor": 0.0, "generator_anchor": 0.0, "word_marks": False,
         "keep_weight": 1.0, "critic_samples": 500000, "search": "words", "proxy_weight": 0.0, "survey": 0,
+        "drafts": 1, "draft_critic": 0.0, "guard": False, "patience": 0,
     },
 }  # fmt: skip
 
@@ -473,11 +485,11 @@ PLAIN_LEARNING = {"guard": False, "patience": 0, "replays": 0, "momentum": 0.9, 
 _ADDED: dict[str, dict[str, Any]] = {
     "joint_weight": {"exact_tuning": True},
     "held_out_share": {"near_copy": 1.0},
-    "retrieval": {"search": "words"},
+    "retrieval": {"search": "words", "drafts": 1, "draft_critic": 0.0},
     "masker_anchor": {"proxy_weight": 0.0},
-    "baseline": {"survey": 0},
+    "baseline": {"survey": 0, "guard": False, "patience": 0},
     "value_rate": PLAIN_LEARNING,
-    "critic_size": {"critic_network": "lstm"},
+    "critic_size": {"critic_network": "lstm", "critic_rounds": 0},
     "precision": {"frozen_precision": "fp32"},
 }
 """Settings that older runs lack, with the values that those ran under, by an older setting of the same group."""

@@ -27,9 +27,8 @@ def test_the_benchmark_measures_every_part(cli, run):
     assert list(result["environments"]) == [
         "Response-v0", "SkeletonMask-v0", "SkeletonMaskOneShot-v0", "Response-v0, staggered"
     ]  # fmt: skip
-    assert min(result["trainers"][side]["curve"][-1]["episodes"] for side in ("ours", "alone", "doubled", "ppo")) >= 500
-    after_300 = [result["trainers"][side]["curve"][2]["episodes"] for side in ("ours", "doubled")]
-    assert after_300 == [5 * 64, 3 * 128]
+    assert min(result["trainers"][side]["curve"][-1]["episodes"] for side in ("ours", "alone", "ppo")) >= 500
+    assert result["trainers"]["ours"]["curve"][2]["episodes"] == 5 * 64  # the first step past 300
     assert result["arithmetic"]["step_gflop"] > 0
     parts = {"mask", "sample responses", "reward", "log-probabilities and KL", "backward", "update"}
     assert result["profile"].keys() == parts

@@ -11,6 +11,7 @@ from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import RULES, SenseCritic
 from dialogym.critics.store import load_critic
 from dialogym.critics.training import Negatives, dialogues_of
+from dialogym.critics.wary import WaryCritic
 from dialogym.jobs.cascade import make_plan
 from dialogym.jobs.critic import train_critic
 from dialogym.progress import Progress
@@ -48,7 +49,8 @@ def test_sense_is_paid_only_as_far_as_the_response_fits(starter):
     )
     replies = [["Mostly jazz, but some rock too"]] * 2
     contest = critic.read(asked, replies)
-    bonus = critic(asked, replies) - torch.cat([critic.learned(contest), critic.rules(contest)], -1) @ critic.blend
+    fit = torch.cat([critic.learned(contest), critic.rules(contest)], -1) @ critic.blend
+    bonus = SenseCritic._scores(critic, contest) - fit
     assert bonus[0] > 4 * bonus[1] > 0
 
 
@@ -108,7 +110,7 @@ def test_an_encoder_adds_words_that_the_agents_lack(tiny, toy, tmp_path):
 def test_a_run_from_before_this_critic_keeps_its_own_kind(tmp_path):
     assert make_plan({"run": OLD_RUN}).settings.critic_network == "lstm"
     shutil.copytree(OLD_RUN, tmp_path / "old")
-    for name, chosen, kind in (("a", {}, LstmCritic), ("b", {"critic_network": "sense"}, SenseCritic)):
+    for name, chosen, kind in (("a", {}, LstmCritic), ("b", {"critic_network": "sense"}, WaryCritic)):
         quick = {"steps": 1, "test_queries": 4, "check_queries": 4, "device": "cpu"}
         quick |= {"critic_steps": 2, "critic_samples": 8} if chosen else {}
         dialogym.train(run=tmp_path / "old", out=tmp_path / name, progress=Progress(), **quick | chosen)

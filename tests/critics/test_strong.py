@@ -1,9 +1,11 @@
 import json
+import math
 
 import huggingface_hub
 import pytest
 import torch
 
+from dialogym.critics.language import LanguageCritic
 from dialogym.critics.store import load_critic
 from dialogym.critics.strong import STRONG_WEIGHTS, PackedEncoder, StrongCritic, T5Reader, one_style, ridge, script
 from dialogym.errors import DialogymError
@@ -71,6 +73,32 @@ def test_what_the_model_cannot_read_is_counted(flan):
     reader = T5Reader(*fetch(flan, "t5", "ForTextEncoding"))
     assert [*map(reader.unreadable, ["I love tea.", "tea 你", "你好"])] == [0, 0.25, 1]
     assert reader.unreadable("tea " * 3000) > 0.9
+
+
+def test_news_is_the_rarity_of_the_words_that_the_dialogue_lacks(flan, monkeypatch):
+    reader = T5Reader(*fetch(flan, "t5", "ForTextEncoding"))
+    monkeypatch.setattr(reader, "_encode", {"tea": [600], "jazz": [5, 1200], "and": [8]}.get)
+    assert reader.news(["Tea?"], "Tea and jazz, jazz!") == pytest.approx(math.log1p(math.log(4)))
+    assert reader.news(["So?"], "Tea and jazz") == pytest.approx(math.log1p(math.log(2) + math.log(4)))
+
+
+def test_news_is_paid_only_as_far_as_the_reply_fits(flan, monkeypatch):
+    critic, scores = StrongCritic(flan, news=0.5).requires_grad_(False), []
+    monkeypatch.setattr(T5Reader, "news", lambda *_: 2.0)
+    critic.probe.weight.zero_()
+    for fit in (-10, 0, 10):
+        critic.probe.bias.fill_(fit)
+        scores.append(critic.score([["Do you like tea?"]], [["Yes."]]).item())
+    assert scores == pytest.approx([-10, 0.5, 11], abs=1e-4)
+
+
+def test_the_language_models_judge_reads_the_models_own_chances(tiny):
+    critic, (model, tokenizer) = LanguageCritic(tiny.gpt2), fetch(tiny.gpt2, "causal")
+    found = critic.measures([(("So tea?",), "No."), (("Do you like tea now?",), "Yes, I love tea!")])
+    for column, opening in enumerate(("A: So tea? B:", "B:")):
+        before, own = tokenizer(opening).input_ids, tokenizer(" No.").input_ids
+        loss = model(torch.tensor([before + own]), labels=torch.tensor([[-100] * len(before) + own])).loss
+        assert found[0, column].item() == pytest.approx(-loss.item(), abs=1e-4)
 
 
 def test_another_kind_of_model_is_refused(tiny):

@@ -1,4 +1,4 @@
-"""The weights that ship. They are a run's folder of format 1, so these tests also hold that format open."""
+"""The weights that ship."""
 
 import pytest
 

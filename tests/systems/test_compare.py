@@ -243,7 +243,8 @@ def test_the_critic_that_cas_trained_against_cannot_judge(comparison, cli):
 
 
 def test_one_query_candidate_still_gives_several_pairs(comparison):
-    assert len(set(open_system(comparison, "cas", query_candidates=1).cascade.retrieve("Do you like tea?", 3))) == 3
+    decoder = open_system(comparison, "cas", query_candidates=1, drafts=3).cascade.decoder
+    assert len({*decoder.pairs([["Do you like tea?"]])[0]}) == 3
 
 
 def test_table_1_names_the_systems_that_the_judge_puts_above_people(comparison):

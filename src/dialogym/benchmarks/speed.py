@@ -34,7 +34,6 @@ _CHECKS = 5
 RACERS = {
     "ours": "ours, both agents",
     "alone": "ours, the generator alone",
-    "doubled": "ours, batch × 2, rates × 1.5",
     "ppo": "Stable-Baselines3 PPO",
 }
 
@@ -91,8 +90,7 @@ def _steps_a_second(resources: Resources, env_id: str, mode: str, slots: int, st
 def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[str, Any]:
     """Our trainer and PPO on `Response-v0`, each with its default settings, for the same number of episodes.
 
-    `ours` trains the masker as well, and `alone` leaves it frozen as PPO does. `doubled` is `ours` with twice the
-    batch and 1.5 times the rates. The checks of the gain are not timed.
+    `ours` trains the masker as well, and `alone` leaves it frozen as PPO does. The checks are not timed.
     """
     from dialogym.jobs.sb3 import Sb3Trainer
 
@@ -115,8 +113,7 @@ def trainers(resources: Resources, episodes: int, progress: Progress) -> dict[st
             progress.advance()
         return {"episodes_a_second": trainer.episodes / seconds, "curve": curve}
 
-    rates = {name: 1.5 * getattr(settings, name) for name in ("masker_rate", "generator_rate")}
-    variants = {"ours": {}, "alone": {"masker_rate": 0.0}, "doubled": rates | {"batch": 2 * settings.batch}}
+    variants = {"ours": {}, "alone": {"masker_rate": 0.0}}
     results = {name: race(RACERS[name], our_trainer(resources, mix, **changes)) for name, changes in variants.items()}
     chosen = settings.model_dump(include={"size", "seed", "recipe", "temperature"})
     results["ppo"] = race(RACERS["ppo"], Sb3Trainer(resources, Sb3Settings.resolve(chosen), settings.reward))

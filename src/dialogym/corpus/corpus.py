@@ -13,7 +13,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from dialogym.corpus.conversation import CONTEXT_TURNS
-from dialogym.corpus.text import Vocabulary
+from dialogym.corpus.text import END, Vocabulary
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
 
@@ -21,7 +21,9 @@ SPLITS = ("train", "validation", "test")
 FORMAT_VERSION = 1
 NOTHING = -1
 """Stands for the pair of a search that found none. Its query and response are empty."""
-_IN_MEMORY = 2**22
+EARLIER_WORDS = 8
+"""The models read the two turns before a query as so many of their rarest words."""
+_EARLIER_TURNS, _IN_MEMORY = 2, 2**22
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,22 @@ class Corpus:
         """[pairs, max_length], padded."""
         return self.tokens.padded(pairs + 1, self.max_length) * (pairs != NOTHING)[:, None]
 
+    def earlier_ids(self, pairs: np.ndarray) -> np.ndarray:
+        """[pairs, EARLIER_WORDS], padded. They are from the last turns of `context`."""
+        turns = pairs[:, None] - 1 - np.arange(_EARLIER_TURNS)
+        is_own = (turns >= self.first_turn[pairs, None]) & (self.texts.offsets[turns + 1] > self.texts.offsets[turns])
+        ids = self.tokens.padded(turns.clip(min=0), self.max_length) * is_own.cumprod(1)[..., None]
+        return _rarest(ids.reshape(len(pairs), _EARLIER_TURNS * self.max_length))
+
+    def earlier_ids_of(self, dialogues: Sequence[Sequence[str]]) -> np.ndarray:
+        """The same for dialogues that are not the corpus's, each of which ends with its query."""
+        ids = np.zeros((len(dialogues), _EARLIER_TURNS, self.max_length), dtype=np.int64)
+        for rows, turns in zip(ids, dialogues, strict=True):
+            for row, turn in zip(rows, takewhile(bool, turns[-2::-1]), strict=False):
+                own = self.vocabulary.encode(turn)[: self.max_length]
+                row[: len(own)] = own
+        return _rarest(ids.reshape(len(dialogues), _EARLIER_TURNS * self.max_length))
+
     def with_talks(self, talks: Sequence[Sequence[str]]) -> tuple["Corpus", np.ndarray]:
         """A copy with more conversations, which are in no split, and the last pair of each."""
         sizes, turns = np.array([*map(len, talks)]), [turn for talk in talks for turn in talk]
@@ -186,6 +204,12 @@ class Corpus:
             manifest["digest"],
             *([_load_array(folder, "ready_quadruples")] if "ready_quadruples" in manifest["counts"] else []),
         )
+
+
+def _rarest(ids: np.ndarray) -> np.ndarray:
+    """Each row's highest distinct ids, since a vocabulary has the commonest words first."""
+    ids = np.sort(np.pad(ids * (ids > END), ((0, 0), (EARLIER_WORDS, 0))))
+    return -np.sort(-ids * (np.diff(ids, prepend=0) > 0))[:, :EARLIER_WORDS]
 
 
 def _load_array(folder: Path, name: str) -> np.ndarray:

@@ -219,6 +219,10 @@ class QueryRetriever:
         ids = self._words.of_tokens(query)
         return _found(self._rank(ids, self._queries.search(ids, self._candidates)))
 
+    def for_dialogues(self, dialogues: Sequence[Sequence[str]]) -> list[list[int]]:
+        """The candidates of each one's last turn."""
+        return [self.ranked(tokenize(turns[-1])[-self._corpus.max_length :]) for turns in dialogues]
+
     def retrieve(self, query: Sequence[str]) -> int:
         """`NOTHING` if no training query shares a word with it."""
         return next(iter(self.ranked(query)), NOTHING)

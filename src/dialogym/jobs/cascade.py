@@ -14,8 +14,8 @@ import torch
 from dialogym.agents.algorithms import Algorithm, CheckedAlgorithm
 from dialogym.agents.baselines import Baseline, Groups, advantages, make_baseline
 from dialogym.agents.cascade import Run
+from dialogym.agents.cascade_training import final_report, reinforce
 from dialogym.agents.pretraining import check_language_model, check_response_weight, needs_response_weight, prepare
-from dialogym.agents.reinforce import final_report, reinforce
 from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.corpus import Corpus
@@ -252,8 +252,8 @@ def check_rewards(settings: Settings, terms: list[Term]) -> None:
         raise DialogymError("The reward skeleton_f1 needs --retrieval response: only quadruples have proxy skeletons.")
     if settings.refresh_every and not trains_on(terms, "critic", "match"):
         raise DialogymError("--refresh-every trains the critic, which only the rewards critic and match use.")
-    if settings.critic:
-        open_critic(settings.critic)
+    for name in filter(None, (settings.critic, settings.critic_teacher if settings.from_scratch else "")):
+        open_critic(name)
 
 
 def _try_users_code(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.agents.pretraining import cascade_samples
+from dialogym.agents.rounds import harden
 from dialogym.corpus.cache import cached_corpus
 from dialogym.corpus.messages import CHOSEN
 from dialogym.corpus.records import Record, read_rows
@@ -96,6 +97,7 @@ def train_critic(
                     vectors = WordVectors.fit(corpus, settings.embedding_size)
                 critic = new_critic(corpus, vectors, settings, shown)
             training_of(critic.to(device), corpus, settings, rng).fit(generated, progress=shown)
+            critic = harden(critic, cascade, corpus, shown) if cascade else critic
 
         pairs = np.random.default_rng(0).permutation(corpus.split("validation"))[: settings.test_queries].tolist()
         with shown.single("Measure on validation pairs"):

@@ -90,10 +90,7 @@ class Training:
 
         can_end = settings.patience or settings.token_budget or settings.replays
         loop.train(self._stage, self._learner, check, folder, settings, log, choice if can_end else None)
-        taken = choice.checked if can_end else settings.steps
-        ending = "" if taken == settings.steps else self._ending()
-        kept = {"step": choice.kept if can_end else taken, "steps": taken, "ending": ending}
-        kept["validation_prompts"] = self._unseen if settings.patience else 0
+        kept = choice.summary(settings.steps, self._unseen, self._ending())
         return {"kept": kept, "guards": self._guards.prices if self._guards else {}}
 
     def _check(self, step: int) -> list[Transcript]:
@@ -115,7 +112,7 @@ class Training:
         return self._learner.spent.tokens / budget if budget else 0
 
     def _ending(self) -> str:
-        """Why it stopped before its last step."""
+        """Why it stopped before its last step, unless that was for want of a better model."""
         successes, settings = self._learner.successes, self._settings
         if successes and successes.is_searching:
             return (
@@ -124,7 +121,7 @@ class Training:
                 "credit, ask for the behaviour in --system-prompt, or show examples with --imitate"
             )
         if self._choice.is_stale:
-            return f"{settings.patience} checks in a row found no better model"
+            return ""
         return f"it had sampled {settings.token_budget:,} tokens. To train for longer, give --token-budget 0"
 
 

@@ -26,9 +26,9 @@ _OF_CHAT_MODELS = {"max_new_tokens", "temperature"}
 
 
 class QueryPolicy:
-    """A cascade or a compared system, which reads only the last turn of a dialogue."""
+    """A cascade or a compared system, which reads the turns of a dialogue and no system message."""
 
-    def __init__(self, answer: Callable[[Sequence[str]], list[dict[str, str]]], batch: int) -> None:
+    def __init__(self, answer: Callable[[Sequence[Sequence[str]]], list[dict[str, str]]], batch: int) -> None:
         self._answer, self._batch = answer, batch
 
     def respond(self, dialogues: Sequence[Any]) -> list[str]:
@@ -36,9 +36,9 @@ class QueryPolicy:
 
     def explain(self, dialogues: Sequence[Any]) -> list[dict[str, str]]:
         """Each `response`, with any `retrieved_query`, `retrieved_response` and `skeleton` that led to it."""
-        queries = ["".join(turns_of(dialogue)[-1:]) for dialogue in copied_dialogues(dialogues)]
-        starts = range(0, len(queries), self._batch)
-        return [texts for start in starts for texts in self._answer(queries[start : start + self._batch])]
+        talks = [turns_of(dialogue) or [""] for dialogue in copied_dialogues(dialogues)]
+        starts = range(0, len(talks), self._batch)
+        return [texts for start in starts for texts in self._answer(talks[start : start + self._batch])]
 
 
 def load(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from dialogym.agents.cascade import save_trained
-from dialogym.agents.reinforce import final_report, train_agents
+from dialogym.agents.cascade_training import final_report, train_agents
 from dialogym.agents.sb3_policies import from_pretrained
 from dialogym.agents.settings import Sb3Settings
 from dialogym.corpus.text import tokenize

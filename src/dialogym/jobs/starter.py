@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from dialogym.agents.pretraining import prepare
 from dialogym.corpus.records import read_rows
 from dialogym.critics.choices import SCORES, rated
-from dialogym.critics.strong import StrongCritic, fit_strong_critic, wrong_replies
+from dialogym.critics.strong import NEWS, StrongCritic, fit_strong_critic, wrong_replies
 from dialogym.errors import DialogymError
 from dialogym.files import new_folder
 from dialogym.jobs.cascade import start_run
@@ -30,6 +30,8 @@ BUDGETS = {
     "critic_steps": 2000,
     "critic_samples": 70000,
     "critic_words": "sentence-transformers/all-MiniLM-L6-v2",
+    "critic_rounds": 3,
+    "critic_teacher": "strong",
 }
 
 
@@ -43,7 +45,7 @@ def make_strong(
     rows = [row for row in read_rows(ratings, SCORES) if isinstance(row[1], dict) and row[1].get("corpus") == "conture"]
     if not (replies := rated(rows, ratings, resources.settings, Counter())):
         raise DialogymError(f'{ratings} has no rated row whose "corpus" is "conture". Only those may be shipped.')
-    critic = StrongCritic(model).to(resources.device)
+    critic = StrongCritic(model, NEWS).to(resources.device)
     fit_strong_critic(critic, *wrong_replies(resources.corpus, pairs, resources.settings.seed), replies, progress)
     shutil.rmtree(target, ignore_errors=True)
     with new_folder(target, checked=False) as partial:

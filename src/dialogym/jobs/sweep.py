@@ -28,7 +28,8 @@ from dialogym.plugins import split_names
 from dialogym.progress import Progress
 from dialogym.reports.finished import FinishedRun, difference
 from dialogym.reports.plots import draw_anchors, draw_curves, over_seeds, summarize
-from dialogym.rewards.mix import Mix, parse_terms
+from dialogym.rewards.mix import Mix, parse_terms, trains_on
+from dialogym.runs.critics import teaching_note
 from dialogym.runs.folder import RunFolder, require_unused
 from dialogym.runs.resources import Resources
 from dialogym.settings import CorpusSettings, PretrainingSettings, ReinforceSettings, Settings
@@ -164,6 +165,8 @@ def _measure_anchors(
     ]
 
     judge = resources.named_judge or critic
+    if trains_on(reward.terms, "critic", "match") and (note := teaching_note(judge, resources.critic)):
+        progress.note(note)
     dialogues = dialogues_of(resources.corpus, examples.rows[:, 0].tolist(), judge.turns)
     replies = list(zip(*([each.replies[0] for each in own] for own in played), strict=True))
     parts = [slice(start, start + _DIALOGUES) for start in range(0, len(replies), _DIALOGUES)]

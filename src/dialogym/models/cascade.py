@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dialogym.corpus.text import PAD, UNK
-from dialogym.models.network import BiEncoder, Network, Responder, State, masked_softmax, recur
+from dialogym.models.network import BiEncoder, Network, Responder, State, masked_softmax, mean_state, recur
 from dialogym.models.tokens import first_occurrences, lengths, occurs_in, trim
 from dialogym.models.word_vectors import VECTOR_NORM, WordVectors
 
@@ -113,6 +113,8 @@ class Generator(Responder):
 
     Where a memory slot is as wide as a word vector (sizes `smoke` and `small`), the slot has its word's
     vector added and the output layer shares the vectors. Copying is then learnt in minutes.
+
+    If it `reads_earlier`, the query's memory gains a slot for each given word of the turns before the query.
     """
 
     kind = "generator"
@@ -125,9 +127,10 @@ class Generator(Responder):
         decoder_size: int,
         layers: int = 1,
         dropout: float = 0.0,
+        reads_earlier: bool = False,
     ) -> None:
         super().__init__()
-        self.keep_sizes(locals(), "words embedding_size encoder_size decoder_size layers dropout")
+        self.keep_sizes(locals(), "words embedding_size encoder_size decoder_size layers dropout reads_earlier")
         memory = 2 * encoder_size
         self.tied = memory == embedding_size
         self.embedding = nn.Embedding(words, embedding_size)
@@ -143,6 +146,7 @@ class Generator(Responder):
         self.output = nn.Linear(memory, words)
         if self.tied:
             self.output.weight = self.embedding.weight
+        self.earlier = nn.Linear(embedding_size, 2 * memory) if reads_earlier else None
         self.dropout = nn.Dropout(dropout)
 
     def initialize(self, vectors: WordVectors) -> Self:
@@ -152,9 +156,25 @@ class Generator(Responder):
         self.output.bias.data.copy_(vectors.frequencies.log())
         return self
 
-    def start(self, query: Tensor, skeleton: Tensor, repeats: int = 1) -> DecoderState:
-        """Encode B skeletons, and B / `repeats` queries that each serve `repeats` skeletons in a row."""
+    def as_printed(self) -> Self:
+        """Without the layer for earlier turns, which the paper's generator lacks."""
+        self.earlier, self.sizes["reads_earlier"] = None, False
+        return self
+
+    def start(self, query: Tensor, skeleton: Tensor, repeats: int = 1, earlier: Tensor | None = None) -> DecoderState:
+        """Encode B skeletons, and B / `repeats` queries that each serve `repeats` skeletons in a row.
+
+        `earlier` has each query's `Corpus.earlier_ids`.
+        """
         queries = self._remember(self.query_encoder, query)
+        if self.earlier is not None and earlier is not None:
+            words, real = self.dropout(self.embedding(earlier)), earlier != PAD
+            slots, summaries = self.earlier(words).chunk(2, -1)
+            queries = [
+                torch.cat([queries[0], slots + words if self.tied else slots], 1),
+                torch.cat([queries[1], real], 1),
+                queries[2] + mean_state(summaries, real),
+            ]
         if repeats > 1:
             queries = [part.repeat_interleave(repeats, 0) for part in queries]
         return self._first_state(queries, self._remember(self.skeleton_encoder, skeleton))

@@ -10,10 +10,11 @@ from torch.nn.functional import cross_entropy, embedding_bag, pad
 
 from dialogym.corpus.corpus import NOTHING, Corpus
 from dialogym.corpus.retrieval import QueryRetriever, distinct, occurrences
-from dialogym.corpus.text import END, PAD
+from dialogym.corpus.text import END, PAD, tokenize
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches, fit
 from dialogym.models.network import Network, soft_unit
+from dialogym.models.tokens import pad as pad_rows
 from dialogym.models.word_vectors import WordVectors
 from dialogym.progress import SILENT, Progress
 from dialogym.settings import PretrainerSettings
@@ -32,24 +33,28 @@ class Matcher(Network):
     """Two towers over the run's word vectors, whose dot product scores a response for a query.
 
     A tower gives a turn's topic, by a weighted sum of its words, and its kind, such as a question, by a small network.
+    If it `reads_earlier`, the topic of the turns before a query is added to the query's.
     """
 
     kind = "matcher"
     table: Tensor
 
-    def __init__(self, vectors: WordVectors, hidden_size: int = 128, kind_size: int = 32) -> None:
+    def __init__(
+        self, vectors: WordVectors, hidden_size: int = 128, kind_size: int = 32, reads_earlier: bool = False
+    ) -> None:
         super().__init__()
-        self.keep_sizes(locals(), "hidden_size kind_size")
+        self.keep_sizes(locals(), "hidden_size kind_size reads_earlier")
         width = vectors.weight.shape[1]
         self.register_buffer("table", vectors.weight.detach().cpu(), persistent=False)
         self.word_weights = nn.Parameter(vectors.rarity().cpu().repeat(2, 1))
         self.topic = nn.Parameter(_GAIN * torch.eye(width))
+        self.earlier = nn.Parameter(torch.eye(width)) if reads_earlier else None
         self.kinds = nn.ModuleList(
             nn.Sequential(nn.Linear(4 * width, hidden_size), nn.ReLU(), nn.Linear(hidden_size, kind_size))
             for _ in (QUERY, RESPONSE)
         )
 
-    def forward(self, ids: Tensor, side: int) -> Tensor:
+    def forward(self, ids: Tensor, side: int, earlier: Tensor | None = None) -> Tensor:
         """For padded queries or responses [B, L]: [B, embedding_size + kind_size]."""
         real = ids != PAD
         words, counts = ids[real], real.sum(1)
@@ -59,11 +64,20 @@ class Matcher(Network):
         mean = embedding_bag(words, self.table, starts, mode="sum") / counts.sqrt()
         ends = self.table[torch.cat([ids[:, :1], ids.gather(1, counts - 1)], 1)].flatten(1)
         kind = self.kinds[side](_GAIN * torch.cat([topic.detach(), mean, ends], 1))
-        return torch.cat([topic @ self.topic if side == QUERY else topic, kind], 1)
+        topic = topic @ self.topic if side == QUERY else topic
+        if self.earlier is not None and earlier is not None:
+            weights = self.word_weights[side][earlier] * (earlier != PAD)
+            heard = embedding_bag(earlier, self.table, mode="sum", per_sample_weights=weights)
+            topic = topic + soft_unit(heard) @ self.earlier
+        return torch.cat([topic, kind], 1)
 
     def of_pairs(self, corpus: Corpus, pairs: np.ndarray, side: int) -> Tensor:
-        ids = corpus.query_ids(pairs) if side == QUERY else corpus.response_ids(pairs)
-        return self(torch.from_numpy(ids).to(self.device), side)
+        if side == QUERY:
+            return self.of_queries(corpus.query_ids(pairs), corpus.earlier_ids(pairs))
+        return self(torch.from_numpy(corpus.response_ids(pairs)).to(self.device), side)
+
+    def of_queries(self, ids: np.ndarray, earlier: np.ndarray) -> Tensor:
+        return self(torch.from_numpy(ids).to(self.device), QUERY, torch.from_numpy(earlier).to(self.device))
 
 
 def train_matcher(
@@ -71,7 +85,8 @@ def train_matcher(
 ) -> Matcher:
     """Each training query must pick its own response from those of its batch. No reward has a part in this."""
     rng, pairs = seed_stage(settings.seed, "matcher"), corpus.critic_pairs
-    matcher, draws = Matcher(vectors).to(vectors.device), Batches(np.zeros(len(pairs)), _BATCH, rng)
+    matcher = Matcher(vectors, reads_earlier=settings.recipe == "guarded").to(vectors.device)
+    draws = Batches(np.zeros(len(pairs)), _BATCH, rng)
 
     def loss(batch: np.ndarray) -> Tensor:
         scores = matcher.of_pairs(corpus, batch, QUERY) @ matcher.of_pairs(corpus, batch, RESPONSE).T
@@ -114,9 +129,16 @@ class MeaningRetriever:
 
     def ranked(self, query: Sequence[str]) -> list[int]:
         """The candidates, best first."""
-        ids = np.array([[*self._corpus.vocabulary.ids(query), PAD]])
-        hits = self._rank(ids, *self._search(ids))[0]
-        return hits[hits != NOTHING].tolist()
+        return self._ranked([query], self._corpus.earlier_ids_of([[]]))[0]
+
+    def for_dialogues(self, dialogues: Sequence[Sequence[str]]) -> list[list[int]]:
+        """The candidates of each, whose last turn is the query."""
+        queries = [tokenize(turns[-1])[-self._corpus.max_length :] for turns in dialogues]
+        return self._ranked(queries, self._corpus.earlier_ids_of(dialogues))
+
+    def _ranked(self, queries: Sequence[Sequence[str]], earlier: np.ndarray) -> list[list[int]]:
+        ids = pad_rows([*map(self._corpus.vocabulary.ids, queries)]).numpy()
+        return [hits[hits != NOTHING].tolist() for hits in self._rank(ids, *self._search(ids, earlier))]
 
     def retrieve(self, query: Sequence[str]) -> int:
         """`NOTHING` if the models know none of its words."""
@@ -128,7 +150,7 @@ class MeaningRetriever:
         blocks = np.split(pairs, range(_QUERIES, len(pairs), _QUERIES))
         for block in progress.track("Retrieve by meaning", blocks, len(blocks)):
             ids = corpus.query_ids(block)
-            hits, scores = self._search(ids, corpus.first_turn[block])
+            hits, scores = self._search(ids, corpus.earlier_ids(block), corpus.first_turn[block])
             same = [
                 (of(hits.ravel()).reshape(*hits.shape, -1) == of(block)[:, None]).all(-1)
                 for of in (corpus.query_ids, corpus.response_ids)
@@ -137,9 +159,11 @@ class MeaningRetriever:
         return np.concatenate(found)
 
     @torch.no_grad()
-    def _search(self, queries: np.ndarray, conversations: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    def _search(
+        self, queries: np.ndarray, earlier: np.ndarray, conversations: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The best pairs outside each query's own conversation, and their scores: [B, candidates]."""
-        scores = self._matcher(torch.from_numpy(queries).to(self._responses.device), QUERY) @ self._responses.T
+        scores = self._matcher.of_queries(queries, earlier) @ self._responses.T
         if conversations is not None:
             starts, ends = (self._conversations.searchsorted(conversations, side) for side in ("left", "right"))
             for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):

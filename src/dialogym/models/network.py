@@ -17,7 +17,8 @@ from dialogym.files import read_manifest, write_manifest
 from dialogym.models.tokens import actions_of, lengths, trim
 from dialogym.progress import SILENT, Progress
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""In version 1, no generator or matcher has the size `reads_earlier`, and no strong critic has `news`."""
 BANNED = -1e4
 """A logit bias that leaves no probability, yet is finite, so that KL terms stay numbers."""
 T = TypeVar("T")

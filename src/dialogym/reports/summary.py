@@ -151,6 +151,8 @@ def _figure_rows(report: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
 
 
 def _notes(report: Mapping[str, Any]) -> Iterator[str]:
+    if "judge_note" in report:
+        yield report["judge_note"]
     if own := report.get("imitation"):
         yield (
             f"Before is the model after step {own['step']:,} of imitating {own['conversations']:,} conversations. "

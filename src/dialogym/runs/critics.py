@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from dialogym.critics.base import Critic
+from dialogym.critics.language import LANGUAGE_WEIGHTS
 from dialogym.critics.store import load_critic
 from dialogym.critics.strong import STRONG_WEIGHTS
 from dialogym.errors import DialogymError
 from dialogym.runs.folder import RunFolder
+
+_READY = {"strong": STRONG_WEIGHTS, "lm": LANGUAGE_WEIGHTS}
 
 
 def critic_part(recipe: str) -> str:
@@ -30,10 +33,17 @@ def check_judge(judge: str, critic: str = "") -> None:
             )
 
 
+def teaching_note(judge: Critic, critic: Critic) -> str:
+    """What to say beside a judge's figure, if the critic that was trained against is its pupil."""
+    if critic.sizes.get("teacher") != judge.origin:
+        return ""
+    return "This judge taught the critic that was trained against, so it is not independent. --judge lm is."
+
+
 def critic_folder(name: str) -> Path:
     """A critic's folder, or that of the own critic of a run. A folder called `strong` is given as `./strong`."""
-    if name == "strong":
-        return STRONG_WEIGHTS
+    if name in _READY:
+        return _READY[name]
     path = Path(name).expanduser()
     if (path / "run.json").is_file():
         run = RunFolder.open(path)

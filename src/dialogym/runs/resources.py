@@ -144,7 +144,8 @@ class Resources:
     @cached_property
     def lstm(self) -> Generator:
         """Cai et al.'s generator. Every run has one, for the critic's samples and the inverse model."""
-        return self._freeze(Generator.load(self.folder.part("pretrained/generator")))
+        generator = Generator.load(self.folder.part("pretrained/generator"))
+        return self._freeze(generator.as_printed() if self.settings.recipe == "paper" else generator)
 
     @cached_property
     def generator(self) -> AnyGenerator:
@@ -192,9 +193,11 @@ class Resources:
 
     @cached_property
     def critic(self) -> Critic:
-        """The one that the `critic` setting names, or else the run's own for its recipe."""
-        if self.settings.critic:
-            return self._freeze(open_critic(self.settings.critic))
+        """The one that the `critic` setting names, or else the run's own."""
+        return self._freeze(open_critic(self.settings.critic)) if self.settings.critic else self.own_critic
+
+    @cached_property
+    def own_critic(self) -> Critic:
         return self._freeze(load_critic(self.folder.part(critic_part(self.settings.recipe))))
 
     @cached_property

@@ -15,20 +15,22 @@ from dialogym.agents.pretraining import ensure, train_judge
 from dialogym.corpus.text import UNK, tokenize
 from dialogym.critics.lstm import LstmCritic
 from dialogym.critics.sense import SenseCritic
+from dialogym.critics.wary import WaryCritic
 from dialogym.errors import DialogymError
 from dialogym.files import digest, read_json
 from dialogym.metrics.wording import surprisal
 from dialogym.models.rgrw import Rgrw
 from dialogym.runs.critics import critic_folder, critic_part, open_critic
 from dialogym.runs.folder import file_stem
-from dialogym.systems.records import Queries
+from dialogym.systems.records import Queries, dialogues_in
 from dialogym.systems.settings import BUILT_IN, OWN
 from dialogym.systems.workshop import Workshop
 
 Embedder = Callable[[str], np.ndarray]
 """From a text to the vectors of its known words: [words, width]."""
-_RIVALS = 4
+_RIVALS, _TURNS = 4, 3
 _CHUNK = 100
+_Reply = tuple[tuple[str, ...], str]
 
 
 def measure(workshop: Workshop) -> None:
@@ -46,6 +48,7 @@ def measure(workshop: Workshop) -> None:
             key: {"name": b.name or OWN, "digest": b.digest, "kinship": b.kinship()} for key, b in books.items()
         },
         "judged_queries": len(main.asked),
+        "judged_turns": _TURNS,
         "word_vectors": vectors,
         "word_vectors_digest": vectors_digest,
     }
@@ -79,14 +82,14 @@ class ScoreBook:
         """`name` is `strong`, a folder, or empty for the critic that the comparison trains to be its judge."""
         self.name, self.digest, self._shop = name, name and critic_digest(name), workshop
         references, judged = [row["reference"] for row in queries], workshop.settings.judged_queries or None
-        self.asked = [row["query"] for row in queries][:judged]
+        self.asked = [turns[-_TURNS:] for turns in dialogues_in(queries)][:judged]
         steps = 1 + np.arange(_RIVALS) % (len(queries) - 1)
         self._rivals = [[*np.roll(np.array(references, dtype=object), -step)] for step in steps]
 
     def score(self, responses: Iterable[Sequence[str]]) -> None:
         """Score those of the systems' responses, and of the random human ones, that have no score yet."""
         wanted = {pair for texts in (*responses, *self._rivals) for pair in zip(self.asked, texts, strict=False)}
-        chunks: list[list[tuple[str, str]]] = []
+        chunks: list[list[_Reply]] = []
         for _, pairs in groupby(sorted(wanted - self._scores.keys()), lambda pair: pair[0]):
             if not chunks or len(chunks[-1]) >= _CHUNK:  # a query's replies stay together, and share its reading
                 chunks.append([])
@@ -97,8 +100,7 @@ class ScoreBook:
         progress.start(f"Judge new replies{f' by {Path(self.name).name}' if self.name else ''}", sum(map(len, chunks)))
         self._file.parent.mkdir(exist_ok=True)
         for chunk in chunks:
-            # The query alone, since that is all that the systems read.
-            scores = critic.score([[query] for query, _ in chunk], [[text] for _, text in chunk])[:, 0].tolist()
+            scores = critic.score([turns for turns, _ in chunk], [[text] for _, text in chunk])[:, 0].tolist()
             self._scores.update(zip(chunk, scores, strict=True))
             with self._file.open("a", encoding="utf-8") as stream:  # the break comes first, after a line cut short
                 stream.writelines("\n" + json.dumps([*pair, self._scores[pair]]) for pair in chunk)
@@ -120,7 +122,9 @@ class ScoreBook:
             return ""
         ours, trained = (read_json(path / "model.json") for path in (self._folder, theirs))
         kinds = {each["format"].removeprefix("dialogym-") for each in (ours, trained)}
-        if len(kinds) == 1 or kinds == {LstmCritic.kind, SenseCritic.kind}:  # the second adds terms to the first
+        if trained["sizes"].get("teacher") == ours["sizes"].get("model", ours["format"].removeprefix("dialogym-")):
+            return "taught the critic that cas trained against"
+        if len(kinds) == 1 or kinds <= {LstmCritic.kind, SenseCritic.kind, WaryCritic.kind}:  # each adds to the last
             return "is the same kind of network as the critic that cas trained against"
         # A critic's sizes name the pretrained models that it borrows, as in owner/model.
         borrowed = [{str(size) for size in each["sizes"].values() if "/" in str(size)} for each in (ours, trained)]
@@ -141,12 +145,12 @@ class ScoreBook:
         return self._shop.folder.path / f"scores/{stem}.jsonl"
 
     @cached_property
-    def _scores(self) -> dict[tuple[str, str], float]:
+    def _scores(self) -> dict[_Reply, float]:
         scores = {}
         for line in self._file.read_bytes().splitlines() if self._file.exists() else ():
             with suppress(ValueError, TypeError):  # a damaged line's reply is scored again
-                query, response, score = json.loads(line)
-                scores[query, response] = float(score)
+                turns, response, score = json.loads(line)  # version 1 of a comparison has the query alone
+                scores[(turns,) if isinstance(turns, str) else tuple(turns), response] = float(score)
         return scores
 
 

@@ -16,6 +16,10 @@ FORMAT_VERSION = 1
 Queries = Sequence[Mapping[str, Any]]
 
 
+def dialogues_in(queries: Queries) -> list[tuple[str, ...]]:
+    return [(*row["context"], row["query"]) for row in queries]
+
+
 @dataclass
 class SystemRecord:
     """What one system did. Each list has an entry for each test query."""

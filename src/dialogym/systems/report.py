@@ -78,8 +78,8 @@ def _full_tables(results: Results) -> Iterator[Table]:
     if results["several_pairs"]:
         rows = {name: row for name, row in systems.items() if name == "cas"} | results["several_pairs"]
         caption = (
-            "cas uses one pair. Of a response from each pair, cas-single gives the likeliest, and cas-critic the "
-            "choice of the critic that it trained against. cas-multiple joins the skeletons."
+            "cas decodes as a run does. Of a response from each pair, cas-single gives the likeliest, and cas-critic "
+            "the choice of its own critic. cas-multiple joins the skeletons."
         )
         yield _figures("Table 4. Several retrieved pairs", rows, quality, caption, heads)
     if any(name in RGRW_RIVALS or name.startswith("rgrw") for name in systems):

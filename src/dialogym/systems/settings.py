@@ -18,7 +18,7 @@ BUILT_IN = {
     "editvec": ("skeleton_paper:Editvec", "rewrites the retrieved response by the edit vector"),
     "skp": ("skeleton_paper:Skp", "the generator, with the intact retrieved response as its skeleton"),
     "jnt": ("skeleton_paper:Jnt", "masker and generator as one network"),
-    "cas": ("skeleton_paper:Cas", "the cascade, with reinforcement learning; brings the next three"),
+    "cas": ("skeleton_paper:Cas", "the cascade, as a run trains and decodes it; brings the next three"),
     "cas-single": ("skeleton_paper:CasSingle", "the likeliest of the responses from several pairs"),
     "cas-multiple": ("skeleton_paper:CasMultiple", "one response from several pairs' skeletons"),
     "cas-critic": ("skeleton_paper:CasCritic", "its critic chooses among those responses"),
@@ -41,7 +41,7 @@ OWN = "own"
 """As a judge, the critic that the comparison trains for that."""
 _SIZES: dict[str, dict[str, Any]] = {
     "smoke": {"candidates": 10, "retrieved_pairs": 3, "test_queries": 100, "generator_steps": 100, "transe_steps": 40},
-    "small": {"generator_steps": 1500, "inverse_steps": 600, "judge_steps": 700, "test_queries": 1000},
+    "small": {"generator_steps": 1500, "inverse_steps": 600, "judge_steps": 700, "test_queries": 1000, "beam": 5},
     "paper": {"judge_steps": 20000, "test_queries": 1000, "facts": 160, "entity_size": 100, "transe_steps": 20000},
 }
 _STUDIES: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ class CompareGroup(BaseModel):
         description="built-in systems, file.py:Class, module:Class, or a .jsonl or .txt file of responses",
     )
     seeds: int = Field(default=1, description="train each system with this many seeds, from --seed up", ge=1, le=100)
-    judge: str = Field(default="", description="the critic that scores the systems: strong, a folder, or own")
+    judge: str = Field(default="", description="the critic that scores the systems: strong, lm, a folder, or own")
     also_judge: list[str] = Field(default=[], description="a further judge, shown beside it, or none; may repeat")
     judged_queries: int = Field(default=0, description="judge only this many of the test queries; 0 is all", ge=0)
     equal_pairs: bool = Field(default=False, description="train RGRW on as many pairs as its rivals, which is slow")

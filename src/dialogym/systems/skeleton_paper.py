@@ -4,16 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from dialogym.agents.assessment import LiveCheck
 from dialogym.agents.cascade import Cascade, Run
+from dialogym.agents.cascade_training import reinforce
 from dialogym.agents.pretraining import prepare
-from dialogym.agents.reinforce import reinforce
 from dialogym.corpus.corpus import NOTHING
 from dialogym.corpus.text import PAD, proxy_skeleton, skeleton_text
+from dialogym.critics.base import Dialogues
 from dialogym.models.cascade import DecoderState, Generator, Masker, skeleton_loss
 from dialogym.models.decoding import search
 from dialogym.models.network import mean_state
@@ -213,6 +213,8 @@ class Jnt(Editvec):
 class _Cascading(System):
     """The cascade, pretrained and then trained by reinforcement learning, within the others' budget."""
 
+    chunk, reads_earlier = 16, True
+
     def __init__(self, workshop: Workshop) -> None:
         super().__init__(workshop)
         settings, resources = workshop.settings, workshop.resources
@@ -222,7 +224,13 @@ class _Cascading(System):
         self.helper_updates = settings.masker_steps + (0 if settings.critic else settings.critic_steps)
         if not resources.folder.has("trained"):
             self._train()
-        self.cascade = Cascade(resources, workshop.retriever)
+        self.cascade = Cascade(resources, **self._decoding())
+
+    def respond(self, queries: Dialogues) -> Sequence[SystemReply]:
+        return self.cascade.answers(queries)
+
+    def _decoding(self) -> dict[str, Any]:
+        return {}
 
     def _run(self) -> Run:
         return Run(self.workshop.resources, parse_terms(self.workshop.settings.reward), None, self.workshop.progress)
@@ -237,14 +245,10 @@ class _Cascading(System):
 
 
 class Cas(_Cascading):
-    """CAS: the cascade, with one retrieved pair."""
+    """CAS: the cascade, as a run decodes it."""
 
-    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
-        return self.cascade.answers(queries)
-
-    def log_likelihood(self, queries: Sequence[str], responses: Sequence[str]) -> Sequence[float] | None:
-        drafts = self.cascade.drafts(queries, [self.cascade.retrieve(query)[0] for query in queries])
-        return self.cascade.log_likelihood(queries, [draft["skeleton"] for draft in drafts], responses)
+    def log_likelihood(self, queries: Dialogues, responses: Sequence[str]) -> Sequence[float] | None:
+        return self.cascade.log_likelihood(queries, responses)
 
     def maskers(self) -> Mapping[str, Masker]:
         return {"cas": self.cascade.masker, "cas, pretrained": self.workshop.resources.masker}
@@ -259,38 +263,19 @@ class Cas(_Cascading):
 class CasSingle(_Cascading):
     """A response from each of several pairs, of which the likeliest is given (Cai et al., Table 4)."""
 
-    chunk = 16
-
-    def _drafts(self, queries: Sequence[str]) -> tuple[list[str], list[dict[str, str]], list[np.ndarray]]:
-        """A query and a draft for each retrieved pair, and which of those belong to each query."""
-        pairs = [self.cascade.retrieve(query, self.workshop.settings.retrieved_pairs) for query in queries]
-        asked = [query for query, found in zip(queries, pairs, strict=True) for _ in found]
-        groups = np.split(np.arange(len(asked)), np.cumsum([*map(len, pairs)])[:-1])
-        return asked, self.cascade.drafts(asked, [pair for found in pairs for pair in found]), groups
-
-    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
-        asked, drafts, groups = self._drafts(queries)
-        responses, likelihoods = self.cascade.write(asked, [draft["skeleton"] for draft in drafts])
-        merits = np.array(self._merits(asked, responses, likelihoods))
-        return [drafts[best] | {"response": responses[best]} for best in (g[merits[g].argmax()] for g in groups)]
-
-    def _merits(self, queries: list[str], responses: list[str], likelihoods: list[float]) -> list[float]:
-        return likelihoods
+    def _decoding(self) -> dict[str, Any]:
+        return {"drafts": self.workshop.settings.retrieved_pairs, "draft_critic": 0.0}
 
 
 class CasCritic(CasSingle):
-    """A response from each pair; the critic that CAS trained against chooses."""
+    """A response from each pair; the critic alone chooses."""
 
-    def _merits(self, queries: list[str], responses: list[str], likelihoods: list[float]) -> list[float]:
-        critic = self.workshop.resources.critic
-        return critic.score([[query] for query in queries], [[text] for text in responses])[:, 0].tolist()
+    def _decoding(self) -> dict[str, Any]:
+        return super()._decoding() | {"draft_critic": 1e6}
 
 
 class CasMultiple(CasSingle):
     """One response from all the skeletons, one after another."""
 
-    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
-        _, drafts, groups = self._drafts(queries)
-        skeletons = [" ".join(drafts[row]["skeleton"] for row in group) for group in groups]
-        responses, _ = self.cascade.write(queries, skeletons)
-        return [{"skeleton": skeleton, "response": text} for skeleton, text in zip(skeletons, responses, strict=True)]
+    def respond(self, queries: Dialogues) -> Sequence[SystemReply]:
+        return self.cascade.from_all_skeletons(queries)

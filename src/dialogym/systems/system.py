@@ -16,11 +16,12 @@ from dialogym.agents.evaluation import SkeletonTest
 from dialogym.corpus.records import read_rows
 from dialogym.corpus.sources import Source
 from dialogym.corpus.text import fingerprint
+from dialogym.critics.base import Dialogues
 from dialogym.errors import DialogymError
 from dialogym.models.cascade import Masker
 from dialogym.plugins import load_class
 from dialogym.rewards.files import Line
-from dialogym.systems.records import Queries, SystemRecord
+from dialogym.systems.records import Queries, SystemRecord, dialogues_in
 from dialogym.systems.settings import BUILT_IN, CompareSettings, Entry
 from dialogym.systems.workshop import Workshop
 
@@ -43,6 +44,8 @@ class System:
     """The training pairs that the writing network saw, repeats included."""
     chunk = 64
     """The most queries in one call."""
+    reads_earlier = False
+    """If set, it gets each query as the last of a list of turns."""
 
     def __init__(self, workshop: Workshop) -> None:
         self.workshop = workshop
@@ -51,10 +54,10 @@ class System:
     def check(cls, settings: CompareSettings) -> None:
         """Raise a `DialogymError` if it cannot run with these settings. This is called before any training."""
 
-    def respond(self, queries: Sequence[str]) -> Sequence[SystemReply]:
+    def respond(self, queries: Sequence[Any]) -> Sequence[SystemReply]:
         raise NotImplementedError(f"{type(self).__name__} needs a method respond(self, queries)")
 
-    def log_likelihood(self, queries: Sequence[str], responses: Sequence[str]) -> Sequence[float] | None:
+    def log_likelihood(self, queries: Sequence[Any], responses: Sequence[str]) -> Sequence[float] | None:
         """Of each response with its end token, for perplexity. None if the system gives no probabilities."""
         return None
 
@@ -79,12 +82,16 @@ def make_system(entry: Entry, workshop: Workshop) -> System:
 
 
 @torch.no_grad()
-def replies_of(system: System, queries: Sequence[str]) -> list[dict[str, str]]:
-    answer = system.respond(list(queries))
+def replies_of(system: System, dialogues: Dialogues) -> list[dict[str, str]]:
+    answer = system.respond(queries := _as_read(system, dialogues))
     replies = [{"response": reply} if isinstance(reply, str) else reply for reply in answer or ()]
     if isinstance(answer, str) or len(replies) != len(queries) or not all(map(_is_reply, replies)):
         raise DialogymError(f"respond() must give a text for each of the {len(queries)} queries, not {answer!r:.80}.")
     return [dict(reply) for reply in replies]
+
+
+def _as_read(system: System, dialogues: Dialogues) -> list[Any]:
+    return [[*turns] if system.reads_earlier else turns[-1] for turns in dialogues]
 
 
 def _is_reply(reply: Any) -> bool:
@@ -93,14 +100,14 @@ def _is_reply(reply: Any) -> bool:
 
 def record_system(entry: Entry, system: System, queries: Queries) -> SystemRecord:
     """Its replies to the test queries, with all else that only the system itself can tell."""
-    texts, references = [row["query"] for row in queries], [row["reference"] for row in queries]
+    texts, references = dialogues_in(queries), [row["reference"] for row in queries]
     record = SystemRecord(entry.name, entry.source, [], None, int(system.updates), int(system.helper_updates))
     starts, likelihoods = range(0, len(texts), system.chunk), list[float]()
     for start in system.workshop.progress.track(f"Answer with {entry.name}", starts, len(starts)):
         part = slice(start, start + system.chunk)
         record.replies += replies_of(system, texts[part])
         with torch.no_grad():
-            found = system.log_likelihood(texts[part], references[part])
+            found = system.log_likelihood(_as_read(system, texts[part]), references[part])
         likelihoods += [] if found is None else map(float, found)
     if likelihoods and (len(likelihoods) != len(texts) or not all(map(math.isfinite, likelihoods))):
         raise DialogymError("log_likelihood() must give one finite number for each response, or None.")
@@ -132,10 +139,13 @@ def record_file(entry: Entry, queries: Queries, queries_file: object) -> SystemR
 
 
 def _matched(file: str, queries: Queries, queries_file: object) -> Iterator[str]:
-    """A query that comes twice takes its responses in turn; one response serves every copy."""
+    """A query that comes twice takes its responses in turn; one response serves every copy.
+
+    The file may be a run's `samples.jsonl`, whose response is `after`.
+    """
     exact: dict[str, list[str]] = {}
     for row in starmap(Line.parse, read_rows(file, ["response"])):
-        exact.setdefault(row.turns[-1].strip(), []).append(row.text("response"))
+        exact.setdefault(row.turns[-1].strip(), []).append(row.text("after" if "after" in row.values else "response"))
     loose = {fingerprint(query): found for query, found in exact.items()}
     for line, query in enumerate((row["query"] for row in queries), 1):
         if not (found := exact.get(query) or loose.get(fingerprint(query))):
