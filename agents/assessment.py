@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dialogym.agents.assessor import Assessor
-from dialogym.agents.cascade import KEPT, Decoder, Run, load_trained, starting_agents
+from dialogym.agents.cascade import DRAFT, KEPT, Decoder, Run, load_trained, starting_agents
 from dialogym.agents.evaluation import MISMATCHED, SECOND_CRITIC, SURPRISE, Evaluation, SkeletonTest
 from dialogym.agents.guards import Guards
 from dialogym.agents.loop import Choice
@@ -25,6 +25,7 @@ from dialogym.models.cascade import Masker
 from dialogym.models.devices import seed_stage
 from dialogym.reports.pages import Report
 from dialogym.rewards.mix import Mix, trains_on
+from dialogym.runs.critics import teaching_note
 from dialogym.runs.resources import AnyGenerator
 from dialogym.verdict.signs import Sign
 
@@ -196,6 +197,8 @@ def _write_report(run: Run) -> dict[str, Any]:
     log, signs = folder.read_lines("metrics.jsonl"), cascade_signs(before, after, assessor.mix)
     report = assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt)
     report |= more | (read_json(kept) if (kept := folder.part("trained") / KEPT).is_file() else {})
+    if resources.named_judge and decoder.asks_critic:
+        report |= teaching_note(resources.named_judge, resources.own_critic)
     early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))
     report["change_errors"].setdefault("judge", evaluation.estimate(late - early).error)
     folder.write_lines("samples.jsonl", map(_sample, map(corpus.context, pairs), *decoded, after))
@@ -226,7 +229,7 @@ def _sample(context: list[str], before: Transcript, after: Transcript, sampled: 
     return {
         **after.messages.extras,
         "context": context,
-        "skeleton_before": before.messages.extras["skeleton"],
+        **{f"{name}_before": before.messages.extras[name] for name in DRAFT},
         "before": before.replies[0],
         "after": after.replies[0],
         "reward_before": stored(before.reward),

@@ -122,8 +122,7 @@ class Assessor:
         rescore = self._rescore if self._is_editable else None
         report = self._judge(before, after, rescore=rescore, edits=self._settings.edits, **more)
         if self._settings.judge and trains_on(self.mix.terms, "critic", "match"):
-            note = teaching_note(open_critic(self._settings.judge), self.mix.models.resources.critic)
-            report |= {"judge_note": note} if note else {}
+            report |= teaching_note(open_critic(self._settings.judge), self.mix.models.resources.critic)
         return report
 
     def _judge(self, *sides: Sequence[Transcript], signs: Sequence[Sign] = (), **more: Any) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from dialogym.runs.resources import AnyGenerator, Resources, load_generator, sub
 
 Agents = tuple[Masker, AnyGenerator]
 KEPT = "kept.json"
-_SHOWN = ("retrieved_query", "retrieved_response", "skeleton", "response")
+DRAFT = ("retrieved_query", "retrieved_response", "skeleton")
+"""The texts behind a response."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Decoder:
     def __init__(self, resources: Resources, **settings: Any) -> None:
         """`settings` replace the run's own."""
         self._resources, self.settings = resources, resources.settings.model_copy(update=settings)
+        self.asks_critic = self.settings.drafts > 1 and self.settings.draft_critic > 0
 
     def pairs(self, dialogues: Dialogues) -> np.ndarray:
         """[dialogues, drafts]: the best candidates, then the next most similar queries, and then those again."""
@@ -71,7 +73,7 @@ class Decoder:
         found = search(generator, state, len(batch), settings.beam, batch.response_length, settings.beam_repeats)
         play_responses(batch, found.responses[:, 0])
         merits = found.scores[:, 0]
-        if count > 1 and settings.draft_critic:
+        if self.asks_critic:
             merits = merits + settings.draft_critic * match(batch.episodes(), self._resources.own_critic)
         batch.take(merits.view(-1, count).argmax(1).cpu().numpy() + count * np.arange(len(pairs)))
 
@@ -96,7 +98,7 @@ class Cascade:
         """Each reply, and the texts behind it."""
         self._batch.ask(dialogues, (pairs := self.decoder.pairs(dialogues))[:, 0])
         self.decoder.play(self._batch, pairs, self.masker, self.generator)
-        return [{field: texts[field] for field in _SHOWN} for texts in self._batch.episodes().describe()]
+        return [{name: texts[name] for name in (*DRAFT, "response")} for texts in self._batch.episodes().describe()]
 
     @torch.no_grad()
     def from_all_skeletons(self, dialogues: Dialogues) -> list[dict[str, str]]:
@@ -141,5 +143,7 @@ def load_trained(folder: Path, device: torch.device | str = "cpu") -> Agents:
 def starting_agents(resources: Resources) -> Agents:
     """As a run's training finds them: pretrained, or as the run that it continues left them."""
     if resources.settings.continue_from:
-        return load_trained(resources.folder.part(START), resources.device)
+        masker, generator = load_trained(resources.folder.part(START), resources.device)
+        is_printed = resources.settings.recipe == "paper" and isinstance(generator, Generator)
+        return masker, cast(Generator, generator).as_printed() if is_printed else generator
     return resources.masker, resources.generator

@@ -80,10 +80,10 @@ class Survey:
         said = self._rng.choice(self._replies, (len(queries), 2 * (self._size // len(queries)) + 1))
         said[:, 0] = self._batch.examples.rows[queries, 0]
         pilot = self._paid(alone, queries[:_PILOT, None], said[:_PILOT, :3])
-        if (abs(pilot - np.median(pilot, 1)[:, None]) > 0).mean() > _SELDOM:
+        if (abs(pilot - _usual(pilot)[:, None]) > 0).mean() > _SELDOM:
             return
         self._progress.note(f"{term.name} seldom differs, so it scores {said.size:,} replies. --survey 0 skips this.")
-        usual = np.median(scores := self._paid(alone, queries[:, None], said, f"Survey {term.name}"), 1)
+        usual = _usual(scores := self._paid(alone, queries[:, None], said, f"Survey {term.name}"))
         leads = np.nan_to_num(scores - usual[:, None])
         for kind in range(1, _KINDS + 1):  # it may pay one kind of reply after some queries, and another after others
             if not leads.any():
@@ -124,6 +124,11 @@ class Survey:
             _say(batch, chunk[:, 1])
             scores.append(mix(batch.episodes()))
         return torch.cat(scores).numpy().reshape(asked.shape)
+
+
+def _usual(scores: np.ndarray) -> np.ndarray:
+    """The median of each row's scored replies."""
+    return np.ma.median(np.ma.masked_invalid(scores), 1).filled(np.nan)
 
 
 def _imitate(run: Run, batch: CascadeBatch, lessons: np.ndarray) -> AnyGenerator:

@@ -26,7 +26,9 @@ def pretrained_agent(env: Any) -> Masker | Generator:
             'a prompt and not the observation\'s ids. Make the environment with generator="lstm", or train the '
             "language model by `dialogym cascade --generator` or `dialogym learn`."
         )
-    return trainable_copy(task.resources.lstm) if "response" in task.fields else trainable_copy(task.resources.masker)
+    if "response" in task.fields:
+        return trainable_copy(task.resources.lstm).as_printed()  # an observation has no earlier turns
+    return trainable_copy(task.resources.masker)
 
 
 def task_of(env: Any) -> Task:

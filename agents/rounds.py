@@ -15,11 +15,11 @@ from dialogym.progress import Progress
 from dialogym.rewards.built_in import critic as critic_reward
 from dialogym.rewards.mix import Mix
 from dialogym.runs.critics import open_critic
-from dialogym.runs.resources import Resources
+from dialogym.runs.resources import MATCHER, Resources
 from dialogym.settings import Settings
 
 _MOST_DIALOGUES = 12000
-_ANCHOR = 0.03  # weaker than a run's, so that these agents go further than a run's will
+_LOOSE = {"generator_anchor": 0.03}  # weaker than a run's, so that these agents go further than a run's will
 
 
 def harden(critic: Critic, resources: Resources, corpus: Corpus, progress: Progress) -> Critic:
@@ -33,18 +33,16 @@ def harden(critic: Critic, resources: Resources, corpus: Corpus, progress: Progr
     school.read_corpus(count, settings.seed)
     school.learn("Teach the critic", lesson_steps := -(-settings.critic_steps // 4))
 
-    examples = Examples.of(resources.corpus, resources.neighbours, "train")
+    neighbours = resources.neighbours if resources.folder.has(MATCHER) else resources.word_neighbours
+    examples = Examples.of(resources.corpus, neighbours, "train")
     examples = replace(examples, rows=examples.rows[np.isin(examples.rows[:, 0], corpus.split("train"))])
     batch = CascadeBatch(examples, Mix(lambda episodes: critic_reward(episodes, school.critic)), resources.device)
     for number in range(1, settings.critic_rounds + 1):
-        own = {"size": settings.size, "seed": (settings.seed + number) % 2**32, "generator_anchor": _ANCHOR}
-        trainer, steps = (
-            Reinforce(batch, resources.masker, resources.lstm, Settings.resolve(own)),
-            -(-lesson_steps // 7),
-        )
+        own = Settings.resolve({"size": settings.size, "seed": (settings.seed + number) % 2**32} | _LOOSE)
+        trainer, steps = Reinforce(batch, resources.masker, resources.lstm, own), -(-lesson_steps // 7)
         for _ in progress.track(f"Round {number}: agents fool the critic", range(steps), steps):
             trainer.step()
-        asked = seed_stage(own["seed"], "round", same_in_all=True).permutation(len(examples))[: -(-count // 30)]
+        asked = seed_stage(own.seed, "round", same_in_all=True).permutation(len(examples))[: -(-count // 30)]
         school.read_agents(examples.rows[asked, 0].tolist(), _replies(trainer, asked, settings.temperature))
         school.learn(f"Round {number}: the critic learns", lesson_steps)
     return school.critic

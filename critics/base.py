@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
+from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -28,8 +29,9 @@ class Critic(Network):
 
     @property
     def origin(self) -> str:
-        """The pretrained model that it reads with, or else its kind."""
-        return self.sizes.get("model", self.kind)
+        """The pretrained model that it reads with, or else a checksum of its weights."""
+        weights = (each.cpu().numpy().tobytes() for each in self.state_dict().values())
+        return self.sizes.get("model") or f"{self.kind} {crc32(b''.join(weights)):08x}"
 
     def forward(self, dialogues: Dialogues, candidates: Dialogues, in_batch: bool = False) -> Tensor:
         """Scores [B, K] of the K candidates of each dialogue, whose last turn is the query.

@@ -1,7 +1,7 @@
 """The sense critic with two corrections: a suspicion of the tricks that have fooled it, and a teacher's taste."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ _TAUGHT: list[Mapping[str, float]] = [
 _OF_PAIR, _OF_DIALOGUE, _WIDTH = 17, 4, 32
 _FITS = 1.5  # the sense critic's score halfway between a random reply and a human one
 _TEACHER_SCALE, _RIDGE = 2.0, 10.0
+_TASTE_SHARE = 0.5  # with all of it, most of what agents gain is for stock replies that would suit any query
 _BATCH, _CHUNK, _TEACHER_CHUNK = 256, 256, 16
 
 
@@ -49,7 +50,7 @@ class WaryCritic(SenseCritic):
     def __init__(self, vocabulary: Vocabulary, teacher: str = "", **sizes: Any) -> None:
         """`teacher` is the `origin` of the critic that it has learned from, for the reports that this one judges."""
         super().__init__(vocabulary, **sizes)
-        self.sizes["teacher"], states = teacher, self.soundness[0].in_features
+        self.sizes["teacher"], states = teacher, cast(nn.Linear, self.soundness[0]).in_features
         self.register_buffer("centre", torch.zeros(_OF_PAIR + _OF_DIALOGUE + states))
         self.register_buffer("spread", torch.ones_like(self.centre))
         self.register_buffer("taste", torch.zeros(_OF_DIALOGUE + states))
@@ -150,6 +151,7 @@ class Schooling:
         if self._taught:
             signs, scores = map(torch.cat, zip(*self._taught, strict=True))
             critic.taste.copy_(ridge(signs[:, _OF_PAIR:], _TEACHER_SCALE * scores - signs[:, 0], _RIDGE))
+            critic.taste[_OF_DIALOGUE:] *= _TASTE_SHARE
         signs, humans, costs = map(torch.cat, zip(*self._lessons, strict=True))
         leads = critic.tasted(signs) - critic.tasted(humans)
 
@@ -175,20 +177,16 @@ class Schooling:
 
     @torch.no_grad()
     def _signs(self, dialogues: Dialogues, rows: Dialogues, stage: str) -> Tensor:
-        def read(chunk: Sequence[Any]) -> Tensor:
-            return self.critic.signs(self.critic.read(*zip(*chunk, strict=True)))
+        return self._each(lambda *chunk: self.critic.signs(self.critic.read(*chunk)), dialogues, rows, _CHUNK, stage)
 
-        return in_chunks(read, [*zip(dialogues, rows, strict=True)], _CHUNK, stage, self._progress)
+    def _each(
+        self, read: Callable[..., Tensor], dialogues: Dialogues, rows: Dialogues, size: int, stage: str
+    ) -> Tensor:
+        items = [*zip(dialogues, rows, strict=True)]
+        return in_chunks(lambda chunk: read(*zip(*chunk, strict=True)), items, size, stage, self._progress)
 
     def _ask(self, teacher: Critic, dialogues: Dialogues, rows: Dialogues, signs: Tensor) -> Tensor:
-        asked = [*zip(dialogues, rows, strict=True)]
-        scores = in_chunks(
-            lambda chunk: teacher.score(*zip(*chunk, strict=True)),
-            asked,
-            _TEACHER_CHUNK,
-            "Ask the teacher",
-            self._progress,
-        )
+        scores = self._each(teacher.score, dialogues, rows, _TEACHER_CHUNK, "Ask the teacher")
         self._taught.append((signs.flatten(0, 1), scores.flatten()))
         return scores
 

@@ -49,12 +49,14 @@ class Examples:
     def of_run(
         cls, resources: Resources, split: str, retrieval: str = "query", progress: Progress = SILENT
     ) -> "Examples":
-        """The user's prompts if the run has any. Checks that choose nothing may use the held-out ones."""
+        """The user's prompts if the run has any. Its checks read the held-out ones only if they steer nothing."""
         if not resources.folder.has(PROMPTS):
             return cls.of(resources.corpus, resources.neighbours, split, retrieval)
         corpus, settings, parts = resources.corpus, resources.settings, Prompts.stored(resources.folder)
-        if split != "test" and (settings.guard or settings.patience):
+        if split != "test" and settings.patience:
             parts = parts.with_validation(settings.check_queries, False)
+        elif split != "test" and settings.guard:
+            parts = Prompts(parts.train, parts.train)
         prompts = parts[split != "train"]
         talks = progress.track("Retrieve for the prompts", map(turns_of, prompts), len(prompts))
         found = [resources.retriever.for_dialogues([turns])[0] for turns in talks]

@@ -465,9 +465,9 @@ LANGUAGE_MODEL_SIZES: dict[str, dict[str, Any]] = {
     },
     "small": {
         "steps": 60, "batch": 8, "generator_rate": 4e-4, "beam": 1, "test_queries": 1000, "check_every": 20,
-        "check_queries": 128, "checkpoint_seconds": 300.0, "generator_anchor": 0.25, "drafts": 1,
+        "check_queries": 128, "checkpoint_seconds": 300.0, "generator_anchor": 0.25, "drafts": 1, "masker_rate": 2e-3,
     },
-    "paper": {},
+    "paper": {"drafts": 1},
 }  # fmt: skip
 """What changes where the generator is a pretrained transformer."""
 

@@ -35,6 +35,11 @@ def test_a_price_takes_only_from_the_replies_with_its_fault(resources, monkeypat
     torch.testing.assert_close(groups.rewards, raw - gains / 2 * torch.tensor([0, 1, 0, 1]))
 
 
+def test_a_few_prompts_choose_no_checkpoint(retrain):
+    report = retrain(prompts=["Do you like tea?"], test_prompts=["Do you like jazz?", "Do you like rain?"])
+    assert "kept" not in report and report["guards"]
+
+
 def test_the_held_out_prompts_choose_nothing(retrain, tmp_path):
     queries, seen = [f"Do you like {topic} at {hour}?" for topic in ("tea", "jazz") for hour in range(30)], []
 

@@ -66,7 +66,7 @@ def test_it_comes_to_suspect_what_the_agents_say(sense, resources):
 def test_it_takes_on_its_teachers_taste(sense, resources):
     replies = "Yes, I love tea today!", "No, tea is not for Ann."
     alone, taught = (schooled(sense, resources.corpus, teacher)(*replies) for teacher in (None, Exclaiming()))
-    assert taught[0] - taught[1] > alone[0] - alone[1] + 2
+    assert taught[0] - taught[1] > alone[0] - alone[1] + 1
 
 
 def test_a_report_says_when_its_judge_taught_its_critic(run, retrain, tmp_path, cli):
@@ -76,6 +76,7 @@ def test_a_report_says_when_its_judge_taught_its_critic(run, retrain, tmp_path, 
     assert load_critic(tmp_path / "pupil").taste.any()
     assert "not independent" in retrain("taught", critic=tmp_path / "pupil", judge=teacher)["judge_note"]
     assert "judge_note" not in retrain("untaught", judge=teacher)
+    assert "judge_note" in retrain("choosing", reward="length", judge=teacher, critic_teacher=teacher, critic_steps=4)
 
 
 def test_a_teacher_that_is_no_critic_is_refused_before_any_training(toy, tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from dialogym.agents.cascade import Decoder
 from dialogym.agents.evaluation import Evaluation
 from dialogym.benchmarks.speed import our_trainer
 from dialogym.corpus.dialogues import Dialogue
@@ -26,7 +27,7 @@ from dialogym.runs.resources import Resources
 _FILE = Path(__file__).with_name("cascade_runs.json.xz")
 _STEPS, _QUERIES = 40, 300
 _PARTS = {"design": ("validation", 100), "test": ("test", 126)}  # the queries' split, and the first run's seed
-_SHORT_RUN = {"batch": 16, "generator_rate": 1e-3, "beam": 2}
+_SHORT_RUN = {"batch": 16, "generator_rate": 1e-3, "beam": 2, "drafts": 1}
 _LOOSE, _FREE = {"generator_anchor": 0.02}, {"generator_anchor": 0.0, "masker_anchor": 0.0}
 _EMPHASIS = {"very", "really", "super", "definitely", "totally", "pretty", "always", "absolutely"}
 
@@ -123,7 +124,8 @@ def _record(case: Case, split: str, seed: int, starter: Resources, progress: Pro
     examples = Examples.of(starter.corpus, starter.neighbours, split).sample(_QUERIES)
     evaluation = Evaluation(examples, reward, resources.second_critic, settings)
     agents = (resources.masker, resources.lstm), (trainer.masker, trainer.generator)
-    sides = [play(*pair) for play in (evaluation.sampled, evaluation.decoded) for pair in agents]
+    sides = [evaluation.sampled(*pair) for pair in agents]
+    sides += [evaluation.decoded(Decoder(resources), *pair) for pair in agents]
     kept = "conversation_id", "reference", "retrieved_response"
     prompts = [(each.prompt, {name: each.messages.extras[name] for name in kept}) for each in sides[0]]
     return prompts, [*map(_columns, sides)]

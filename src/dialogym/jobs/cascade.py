@@ -58,6 +58,7 @@ from dialogym.settings import (
 _PRETRAINED = tuple(f"pretrained/{name}" for name in ("vectors", "masker", "generator", "inverse", "judge", "matcher"))
 _NOT_IN_PRETRAINING = {"near_copy"}
 _TRIAL_QUERIES = 8
+_FEWEST_TO_CHOOSE = 32  # training prompts; a quarter of fewer would choose a checkpoint by chance
 
 
 def train(
@@ -99,6 +100,8 @@ def start_run(
         corpus = cache(lambda: _checked_corpus(start, plan(), prompts().train))
         start.adopt(settings := by_first(lambda: plan().settings))
         by_first(lambda: corpus().digest)
+        if by_first(lambda: 0 < len(prompts().train) < _FEWEST_TO_CHOOSE):
+            settings = settings.model_copy(update={"patience": 0})
         log = start.begin(settings, lambda path: prompts().save(path) if prompts().train else None)
         origin = "It goes on from what it has stored." if start.is_resumed else by_first(lambda: _origin(plan()))
         shown.note(f"The run's folder is {folder.path}. {origin}")
@@ -216,6 +219,8 @@ def _checked_corpus(start: Launch, plan: Plan, prompts: list[Dialogue]) -> Corpu
         return part in plan.models or start.folder.has(part)
 
     check_rewards(settings, terms)
+    if settings.critic_teacher and not has(critic_part(settings.recipe)):
+        open_critic(settings.critic_teacher)
     if prompts and (isinstance(settings, Sb3Settings) or settings.refresh_every or settings.retrieval == "response"):
         raise DialogymError("sb3, --refresh-every and --retrieval response need the corpus's queries, not --prompts.")
     if trains_on(terms, "bleu", "chrf", "embedding") and not all(each.extras.get("reference") for each in prompts):
@@ -252,8 +257,8 @@ def check_rewards(settings: Settings, terms: list[Term]) -> None:
         raise DialogymError("The reward skeleton_f1 needs --retrieval response: only quadruples have proxy skeletons.")
     if settings.refresh_every and not trains_on(terms, "critic", "match"):
         raise DialogymError("--refresh-every trains the critic, which only the rewards critic and match use.")
-    for name in filter(None, (settings.critic, settings.critic_teacher if settings.from_scratch else "")):
-        open_critic(name)
+    if settings.critic:
+        open_critic(settings.critic)
 
 
 def _try_users_code(

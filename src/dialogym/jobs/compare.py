@@ -246,6 +246,8 @@ def _check(settings: CompareSettings, entries: list[Entry], folder: ComparisonFo
     if any(entry.source.startswith("cas") for entry in entries):
         check_rewards(settings, parse_terms(settings.reward))
         check_trainer(settings, {})
+        if settings.critic_teacher:
+            open_critic(settings.critic_teacher)
         if settings.steps >= settings.generator_steps:
             raise DialogymError("cas takes its --steps out of --generator-steps, which must thus be the larger.")
     own_critics = [str(path / critic_part(settings.recipe)) for path in (folder.path, *folder.path.glob("seeds/*"))]

@@ -68,6 +68,12 @@ def train_critic(
             "Eq. 12 needs a cascade's samples, and an LSTM or a tuned encoder. Give --run, with --encoder lstm or "
             "--architecture towers or cross, or use --recipe guarded."
         )
+    if own.critic_teacher and (settings.encoder != "lstm" or not (plan.models and settings.has_sense_critic)):
+        raise DialogymError(
+            "--critic-teacher teaches a sense critic, in rounds against a cascade's agents. Give --run."
+        )
+    if own.critic_teacher:
+        open_critic(own.critic_teacher)
     excluded = [row for file in settings.exclude for row in read_responses(file)]
     encoder = None if settings.encoder == "lstm" else fetch(settings.encoder, "encoder")
     path.mkdir(parents=True, exist_ok=True)  # before the training, which a bad path would otherwise waste

@@ -90,6 +90,8 @@ class Training:
 
         can_end = settings.patience or settings.token_budget or settings.replays
         loop.train(self._stage, self._learner, check, folder, settings, log, choice if can_end else None)
+        if not can_end:  # the checkpoints do not hold the choice
+            choice.kept = choice.checked = settings.steps
         kept = choice.summary(settings.steps, self._unseen, self._ending())
         return {"kept": kept, "guards": self._guards.prices if self._guards else {}}
 

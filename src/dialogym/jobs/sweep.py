@@ -166,7 +166,7 @@ def _measure_anchors(
 
     judge = resources.named_judge or critic
     if trains_on(reward.terms, "critic", "match") and (note := teaching_note(judge, resources.critic)):
-        progress.note(note)
+        progress.note(*note.values())
     dialogues = dialogues_of(resources.corpus, examples.rows[:, 0].tolist(), judge.turns)
     replies = list(zip(*([each.replies[0] for each in own] for own in played), strict=True))
     parts = [slice(start, start + _DIALOGUES) for start in range(0, len(replies), _DIALOGUES)]

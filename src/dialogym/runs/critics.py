@@ -33,11 +33,10 @@ def check_judge(judge: str, critic: str = "") -> None:
             )
 
 
-def teaching_note(judge: Critic, critic: Critic) -> str:
-    """What to say beside a judge's figure, if the critic that was trained against is its pupil."""
-    if critic.sizes.get("teacher") != judge.origin:
-        return ""
-    return "This judge taught the critic that was trained against, so it is not independent. --judge lm is."
+def teaching_note(judge: Critic, critic: Critic) -> dict[str, str]:
+    """A report's entry, if the critic that shaped the replies is the judge's pupil."""
+    note = "This judge taught the critic behind these replies, so it is not independent. --judge lm is."
+    return {"judge_note": note} if critic.sizes.get("teacher") == judge.origin else {}
 
 
 def critic_folder(name: str) -> Path:

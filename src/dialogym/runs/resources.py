@@ -198,6 +198,9 @@ class Resources:
 
     @cached_property
     def own_critic(self) -> Critic:
+        """A comparison that is given a critic trains none, and then that one is its own."""
+        if self.settings.critic and not self.folder.has(critic_part(self.settings.recipe)):
+            return self.critic
         return self._freeze(load_critic(self.folder.part(critic_part(self.settings.recipe))))
 
     @cached_property

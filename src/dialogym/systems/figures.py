@@ -88,7 +88,10 @@ class Figures:
         return each[0] if label == "rule" else self._over_seeds(system, each)
 
     def _per_query(self, record: SystemRecord) -> dict[str, np.ndarray]:
-        retrieved = (tokenize(row["retrieved_response"]) for row in self._queries)
+        retrieved = (
+            tokenize({**row, **own}["retrieved_response"])
+            for row, own in zip(self._queries, record.replies, strict=True)
+        )
         distances = np.array([*map(Levenshtein.distance, map(tokenize, record.responses), retrieved)])
         return {
             name: np.pad(values, (0, len(self._queries) - len(values)), constant_values=np.nan)

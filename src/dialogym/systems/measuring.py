@@ -122,7 +122,7 @@ class ScoreBook:
             return ""
         ours, trained = (read_json(path / "model.json") for path in (self._folder, theirs))
         kinds = {each["format"].removeprefix("dialogym-") for each in (ours, trained)}
-        if trained["sizes"].get("teacher") == ours["sizes"].get("model", ours["format"].removeprefix("dialogym-")):
+        if (teacher := trained["sizes"].get("teacher")) and teacher == open_critic(str(self._folder)).origin:
             return "taught the critic that cas trained against"
         if len(kinds) == 1 or kinds <= {LstmCritic.kind, SenseCritic.kind, WaryCritic.kind}:  # each adds to the last
             return "is the same kind of network as the critic that cas trained against"
