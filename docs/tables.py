@@ -19,7 +19,7 @@ _REGION = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTAL
 _COMMANDS = ("cascade", "learn", "sb3")
 _USUAL = """
     reward judge size seed device precision algorithm steps batch samples temperature test-queries check-every
-    recipe baseline masker-anchor generator-anchor generator beam
+    recipe baseline masker-anchor generator-anchor generator drafts beam
     env anchor rate max-new-tokens lora-rank micro-batch turns
 """.split()
 """All the flags would take longer to read than the rest of the manual. `--help-all` has them."""

@@ -14,8 +14,8 @@ SHARED = "algorithm steps batch samples epochs temperature lora_rank test_querie
 @pytest.mark.parametrize(
     ("command", "schema", "defaults"),
     [
-        ("cascade", Settings, ["reinforce", 150, 32, 4, 1, 0.7, 0, 1500, 25, 256]),
-        ("sb3", Sb3Settings, ["ppo", 30, 32, 4, 1, 0.7, 0, 1500, 5, 256]),
+        ("cascade", Settings, ["reinforce", 75, 64, 4, 1, 0.7, 0, 600, 25, 256]),
+        ("sb3", Sb3Settings, ["ppo", 30, 64, 4, 1, 0.7, 0, 600, 5, 256]),
         ("learn", LearnSettings, ["grpo", 40, 4, 8, 1, 0.8, 16, 1000, 4, 20]),
     ],
 )

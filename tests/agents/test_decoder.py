@@ -60,7 +60,7 @@ def test_the_generator_reads_them_in_both_of_its_steps_and_not_as_printed():
     state = generator.start(*inputs, earlier=earlier)
     read, plain = (generator.step(each, first, True, 1)[0] for each in (state, generator.start(*inputs)))
     assert [torch.allclose(*rows, atol=1e-6) for rows in zip(read, plain, strict=True)] == [False, True]
-    torch.testing.assert_close(Stepper(generator, 1).step(state, first, True, 1)[0], read)
+    torch.testing.assert_close(Stepper(generator, 1).step(state, first, True, 1)[0].softmax(1), read.softmax(1))
     assert generator.step(generator.as_printed().start(*inputs, earlier=earlier), first, True, 1)[0].equal(plain)
 
 

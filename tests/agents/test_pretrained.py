@@ -23,7 +23,8 @@ def test_it_is_a_trainable_copy_of_the_agent_that_acts(env_id, name, run, resour
     batched = gymnasium.wrappers.vector.RecordEpisodeStatistics(gymnasium.make_vec(env_id, 2, run=run))
     for env in (gymnasium.make(env_id, run=run), batched, DialogueVecEnv(env_id, 2, run=run)):
         agent = pretrained_agent(env)
-        torch.testing.assert_close(agent.state_dict(), getattr(resources, name).state_dict())
+        weights = getattr(resources, name).state_dict().items()
+        torch.testing.assert_close(agent.state_dict(), {key: own for key, own in weights if "earlier" not in key})
         for weight in agent.parameters():
             assert weight.requires_grad
             weight.data.zero_()  # which the next copy must not see

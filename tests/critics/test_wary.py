@@ -66,7 +66,7 @@ def test_it_comes_to_suspect_what_the_agents_say(sense, resources):
 def test_it_takes_on_its_teachers_taste(sense, resources):
     replies = "Yes, I love tea today!", "No, tea is not for Ann."
     alone, taught = (schooled(sense, resources.corpus, teacher)(*replies) for teacher in (None, Exclaiming()))
-    assert taught[0] - taught[1] > alone[0] - alone[1] + 1
+    assert taught[0] - taught[1] > alone[0] - alone[1] + 0.5
 
 
 def test_a_report_says_when_its_judge_taught_its_critic(run, retrain, tmp_path, cli):

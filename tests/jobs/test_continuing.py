@@ -32,7 +32,7 @@ def test_a_continued_run_starts_where_the_first_ended_with_its_reward_and_its_an
     assert (folder.path / "pretrained/generator/weights.safetensors").read_bytes() == anchor
     step = folder.read_lines("metrics.jsonl")[1]
     assert min(step["generator/kl"], step["masker/kl"]) > 1e-3  # at the first step of any other run, they are 0
-    before = dialogym.load(folder.path, "before").respond([row["query"] for row in samples])
+    before = dialogym.load(folder.path, "before").respond([[*row["context"], row["query"]] for row in samples])
     assert before == [row["after"] for row in samples]
 
 

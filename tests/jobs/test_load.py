@@ -26,7 +26,7 @@ def assert_answers_as_its_samples(run):
     for stage in ("before", "after"):
         policy = dialogym.load(run, stage=stage, device="cpu")
         assert isinstance(policy, dialogym.Policy)
-        assert policy.respond([row["query"] for row in samples]) == [row[stage] for row in samples]
+        assert policy.respond([[*row.get("context", []), row["query"]] for row in samples]) == [row[stage] for row in samples]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def learned(tiny, tmp_path_factory):
 def test_a_cascade_answers_as_its_samples_show(run):
     assert_answers_as_its_samples(run)
     policy, query = dialogym.load(run), "Do you like tea now, Bob?"
-    assert policy.respond([["Hi!", "Hello.", query]]) == policy.respond(query) == policy.respond([query])
+    assert policy.respond([[query]]) == policy.respond(query) == policy.respond([query])
     assert policy.respond([]) == []
 
 
@@ -59,7 +59,7 @@ def test_a_learn_run_can_be_assessed_but_lends_no_models(learned, cli):
 
 
 def test_a_compared_system_answers_as_its_record_shows(comparison):
-    queries = [row["query"] for row in RunFolder(comparison).read_lines("queries.jsonl")]
+    queries = [[*row["context"], row["query"]] for row in RunFolder(comparison).read_lines("queries.jsonl")]
     for name in ("ir", "cas"):
         replies = json.loads((comparison / f"systems/{name}.json").read_text())["replies"]
         assert dialogym.load(comparison, system=name).respond(queries) == [reply["response"] for reply in replies]

@@ -74,10 +74,11 @@ def test_the_generative_systems_learn_from_equal_budgets(comparison):
 
 @pytest.mark.parametrize("name", [*EIGHT, "cas-single", "cas-multiple", "cas-critic"])
 def test_chat_gives_the_replies_that_were_measured(name, comparison, cli):
-    asked = "".join(row["query"] + "\n" for row in queries_of(comparison)[:3])
-    result = cli("chat", comparison, "--system", name, stdin=asked + "\n" + "zzz " * 500)
+    openings = {place: row["query"] for place, row in enumerate(queries_of(comparison)) if not row["context"]}
+    asked = "".join(query + "\n" for query in [*openings.values()][:3])
+    result = cli("chat", comparison, "--system", name, "--forget", stdin=asked + "\n" + "zzz " * 500)
     stored = json.loads((comparison / f"systems/{name}.json").read_text())["replies"]
-    assert result.out.splitlines()[:3] == [reply["response"] for reply in stored[:3]]
+    assert result.out.splitlines()[:3] == [stored[place]["response"] for place in openings][:3]
     assert (result.status, len(result.out.splitlines())) == (0, 5)
 
 

@@ -30,11 +30,11 @@ def folder(comparison_of):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """Each query and reply that a critic is asked to score."""
+    """Each dialogue and reply that a critic is asked to score."""
     pairs, score = [], Critic.score
 
     def watched(self, dialogues, candidates):
-        pairs.extend((turns[-1], text) for turns, row in zip(dialogues, candidates, strict=True) for text in row)
+        pairs.extend((tuple(turns), text) for turns, row in zip(dialogues, candidates, strict=True) for text in row)
         return score(self, dialogues, candidates)
 
     monkeypatch.setattr(Critic, "score", watched)
