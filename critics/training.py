@@ -145,7 +145,7 @@ class Negatives:
     def graft(self, pair: int) -> str:
         """Another query's short response, with one of this query's two rarest words in place of its own rarest."""
         frame = min((tokenize(self.random(pair)) for _ in range(3)), key=lambda words: abs(len(words) - 5))
-        asked = self._asked(pair) or frame
+        asked = self._asked(pair) or [*frame]
         word = asked.pop(self._rarest(asked))
         if asked and self._rng.random() < 0.25:
             word = asked[self._rarest(asked)]
