@@ -42,6 +42,7 @@ class Detached(Contrary):
 PROMPTS = [f"Do you like tea {number}?" for number in range(64)]
 LEARN = {"batch": 2, "max_new_tokens": 4, "test_episodes": 64, "check_queries": 4, "rate": 0.01, "device": "cpu"}
 CASCADE = {"steps": 12, "generator_rate": 0.02, "temperature": 1.2, "test_queries": 60, "check_queries": 10}
+CASCADE |= {"patience": 0}  # or the starting agents would be kept in place of worse ones
 
 
 @pytest.fixture(autouse=True)

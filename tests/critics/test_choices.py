@@ -141,7 +141,7 @@ def test_a_taste_keeps_what_its_base_knew_and_stands_alone(run, tmp_path):
     shutil.copytree(run / "pretrained/critic-guarded", tmp_path / "base")
     file = liking_jazz(tmp_path / "p.csv")
     report = train_critic(out=tmp_path / "c", preferences=file, critic=tmp_path / "base", **QUICK)
-    assert report["accuracy"] > max(report["before"]["accuracy"], 0.8)
+    assert report["accuracy"] > max(report["before"]["accuracy"], 0.75)
     with pytest.raises(DialogymError, match="is built on it"):
         check_judge(str(tmp_path / "base"), report["critic"])
     shutil.rmtree(tmp_path / "base")

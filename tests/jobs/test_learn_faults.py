@@ -76,8 +76,7 @@ def learn(model, tmp_path):
 def train(request):
     """Each of the two commands that checkpoint their reinforcement learning."""
     call = request.getfixturevalue(request.param)
-    brief = {"steps": 4, "check_every": 1, "batch": 2, "test_queries": 4, "check_queries": 4}
-    brief |= {"patience": 4} if request.param == "learn" else {}
+    brief = {"steps": 4, "check_every": 1, "batch": 2, "test_queries": 4, "check_queries": 4, "patience": 4}
     return lambda out="out", **options: call(out, **brief | options)
 
 
