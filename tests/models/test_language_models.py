@@ -107,7 +107,7 @@ def test_a_tuned_model_learns_a_reward_and_loads_as_a_hugging_face_model(tuned, 
 
 
 def test_lora_trains_few_weights_and_is_merged_when_saved(retrain, tiny, tmp_path):
-    retrain(generator=tiny.llama, lora_rank=2, tuning_steps=3, tuning_rate=0.05, generator_rate=0.05)
+    retrain(generator=tiny.llama, lora_rank=2, tuning_steps=3, tuning_rate=0.05, generator_rate=0.05, patience=0)
     trained = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out/trained/generator").state_dict()
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out/pretrained/language-model").state_dict()
     changed = {name for name in trained if not torch.equal(trained[name], tuned[name])}

@@ -124,8 +124,10 @@ def test_baselines_critics_and_a_users_reward_keep_their_state(retrain, tmp_path
 
 def test_a_checkpoint_has_the_names_that_those_of_earlier_releases_have(stopped):
     state = checkpoints.Checkpoints(stopped, REINFORCE, print).read(3)
-    assert state.keys() == {"masker", "generator", "optimizer", "own"}
-    assert state["own"][0].keys() == {"draws", "baseline", "normalizer", "refresh", "random"}
+    assert state.keys() - {"choice"} == {"masker", "generator", "optimizer", "own"}
+    assert state["own"][0].keys() - {"guards"} == {"draws", "baseline", "normalizer", "refresh", "random"}
+    earlier = RunFolder.open(Path(__file__).parents[1] / "data/run-format-1").settings()
+    assert (earlier.patience, earlier.guard) == (0, False)  # so its checkpoints need neither
 
 
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(stopped, run):
