@@ -26,7 +26,9 @@ def assert_answers_as_its_samples(run):
     for stage in ("before", "after"):
         policy = dialogym.load(run, stage=stage, device="cpu")
         assert isinstance(policy, dialogym.Policy)
-        assert policy.respond([[*row.get("context", []), row["query"]] for row in samples]) == [row[stage] for row in samples]
+        assert policy.respond([[*row.get("context", []), row["query"]] for row in samples]) == [
+            row[stage] for row in samples
+        ]
 
 
 @pytest.fixture(scope="module")
