@@ -230,8 +230,10 @@ class SenseCritic(WordCritic):
         return Contest([*map(texts.of, turns.T)], states[asked], texts.of(said), states[said])
 
     def _scores(self, contest: Contest) -> Tensor:
-        fit = torch.cat([self.learned(contest), self.rules(contest)], -1) @ self.blend
-        human, whole = self.soundness(contest.states).sigmoid().unbind(-1)
+        return self._blended(contest, self.learned(contest), self.rules(contest), self.soundness(contest.states))
+
+    def _blended(self, contest: Contest, learned: Tensor, rules: Tensor, soundness: Tensor) -> Tensor:
+        fit, (human, whole) = torch.cat([learned, rules], -1) @ self.blend, soundness.sigmoid().unbind(-1)
         loops = _repeated_bigrams(contest.candidates) / lengths(contest.candidates.ids).clamp(min=1)
         bonus, penalty, steepness, level, power = self.shape
         return fit - penalty * loops + bonus * human * whole**power * (steepness * (fit - level)).sigmoid()

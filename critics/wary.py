@@ -75,9 +75,9 @@ class WaryCritic(SenseCritic):
         is_copied = occurs(said.words, query.words, len(self.vocabulary))
         rarity, asked = lexicon.rarity[said.words], lexicon.rarity[query.words]
         copied, fresh = rarity * is_copied, rarity * ~is_copied
-        learned = self.learned(contest)
+        learned, rules, soundness = self.learned(contest), self.rules(contest), self.soundness(contest.states)
         figures = [
-            super()._scores(contest),
+            self._blended(contest, learned, rules, soundness),
             *(each for part in (copied, fresh) for each in (part.amax(-1), part.sum(-1).log1p())),
             copied.amax(-1) / (asked.amax(-1, keepdim=True) + 0.01),
             copied.sum(-1) / (rarity.sum(-1) + 0.01),
@@ -86,8 +86,8 @@ class WaryCritic(SenseCritic):
         parts = [
             *(each[..., None] for each in figures),
             learned[..., 1::2],
-            self.rules(contest),
-            self.soundness(contest.states),
+            rules,
+            soundness,
             lexicon.embed(said.words * ~is_copied) @ torch.stack([lexicon.embed(t.words) for t in contest.turns], 2),
             learned[..., ::2],  # the answer and the earlier topic, whose level differs much between dialogues
             torch.stack([asked.sum(-1).log1p(), lengths(contest.turns[1].ids) > 0], -1)[:, None],
