@@ -27,6 +27,12 @@ def test_a_command_runs_with_the_defaults_that_its_flags_show(cli, command, sche
     assert (shown["--algorithm"], shown["--steps"]) == (defaults[0], str(defaults[1]))
 
 
+def test_the_papers_recipe_takes_smaller_steps_unless_a_size_says_otherwise():
+    small, smoke = (Settings.resolve({"recipe": "paper", "size": size}) for size in ("small", "smoke"))
+    assert (small.steps, small.batch, small.generator_rate, small.beam) == (150, 32, 5e-4, 5)
+    assert (smoke.steps, smoke.batch, smoke.generator_rate, smoke.beam) == (20, 16, 5e-4, 2)
+
+
 def test_no_command_declares_a_shared_setting_again():
     for schema in (Sb3Settings, LearnSettings):
         names = [name for base in schema.__mro__ for name in vars(base).get("__annotations__", {})]

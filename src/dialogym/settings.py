@@ -430,7 +430,8 @@ class Settings(
     @classmethod
     def _presets(cls, chosen: Any) -> dict[str, Any]:
         agent = {} if chosen.generator == "lstm" else LANGUAGE_MODEL_SIZES[chosen.size]
-        return {**SIZES[chosen.size], **agent, **RECIPES[chosen.recipe]}
+        steps = _UNANCHORED_STEPS if chosen.recipe == "paper" else {}
+        return {**steps, **SIZES[chosen.size], **agent, **RECIPES[chosen.recipe]}
 
 
 SIZES: dict[str, dict[str, Any]] = {
@@ -479,6 +480,9 @@ RECIPES: dict[str, dict[str, Any]] = {
         "drafts": 1, "draft_critic": 0.0, "guard": False, "patience": 0,
     },
 }  # fmt: skip
+
+_UNANCHORED_STEPS = {"steps": 150, "batch": 32, "masker_rate": 2e-3, "generator_rate": 5e-4, "beam": 5}
+"""For the paper's recipe, which has no anchor to steady large steps, and only one draft. A size overrules these."""
 
 PLAIN_LEARNING = {"guard": False, "patience": 0, "replays": 0, "momentum": 0.9, "pay_cut": True}
 """The settings with which `learn` only follows the gradient."""

@@ -112,7 +112,8 @@ def test_another_reward_costs_no_pretraining_and_is_learnt(retrain, tmp_path):
     report = retrain(
         reward=[exclaims, "bleu=0"], steps=30, generator_rate=0.01, temperature=1.2, normalize=True, progress=stages
     )
-    assert stages.stages[:3] == ["Check the pretrained agents", "Reinforce both agents", "Evaluate on test queries"]
+    others = [stage for stage in stages.stages if stage != "Score edited replies"]
+    assert others == ["Check the pretrained agents", "Reinforce both agents", "Evaluate on test queries"]
     assert report["after"]["reward"] == report["after"]["reward/exclaims"] > report["before"]["reward"] + 0.3
     assert {"reward/exclaims", "reward/bleu"} < lines(tmp_path / "out/metrics.jsonl")[-1].keys()
 

@@ -22,7 +22,7 @@ def test_the_dashboard_fits_80_by_24_and_shows_text_as_text():
     dashboard.start("Reinforce both agents", 300)
     for step in range(200):
         names = ["reward", "reward/[red]mine", "check/reward", "length", "keep_share", "tied_groups", *AGENTS]
-        dashboard.log(step, dict.fromkeys(names, -step / 7))
+        dashboard.log(step, dict.fromkeys(names, -step / 7) | {"price/echo": 0.5, "price/drift": 0})
         dashboard.advance()
     texts = {
         "query": "[/bold] \x1b[2J :smile:\nnext",
@@ -35,6 +35,7 @@ def test_the_dashboard_fits_80_by_24_and_shows_text_as_text():
     assert len(shown.splitlines()) <= 24
     assert max(map(cell_len, shown.splitlines())) <= 80
     assert "\x1b" not in shown
+    assert "echo=0.50" in shown and "drift" not in shown
     for wanted in (
         "200/300",
         "left",

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from dialogym.agents.cascade import load_trained
 from dialogym.agents.evaluation import Evaluation
-from dialogym.corpus.corpus import Corpus
-from dialogym.corpus.retrieval import QueryRetriever, Words, distinct, occurrences
+from dialogym.corpus.corpus import Corpus, distinct
+from dialogym.corpus.retrieval import QueryRetriever, Words, occurrences
 from dialogym.corpus.text import END
 from dialogym.envs.cascade_batch import Examples
 from dialogym.progress import Progress

@@ -206,10 +206,16 @@ class Corpus:
         )
 
 
+def distinct(ids: np.ndarray) -> np.ndarray:
+    """Each row's words once, in any order, with 0 for the rest."""
+    ordered = np.sort(ids, -1)
+    ordered[..., 1:] *= ordered[..., 1:] != ordered[..., :-1]
+    return ordered
+
+
 def _rarest(ids: np.ndarray) -> np.ndarray:
     """Each row's highest distinct ids, since a vocabulary has the commonest words first."""
-    ids = np.sort(np.pad(ids * (ids > END), ((0, 0), (EARLIER_WORDS, 0))))
-    return -np.sort(-ids * (np.diff(ids, prepend=0) > 0))[:, :EARLIER_WORDS]
+    return -np.sort(-distinct(np.pad(ids * (ids > END), ((0, 0), (EARLIER_WORDS, 0)))))[:, :EARLIER_WORDS]
 
 
 def _load_array(folder: Path, name: str) -> np.ndarray:

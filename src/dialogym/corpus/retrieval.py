@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import tantivy
 
-from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, Ragged, reading_arrays
+from dialogym.corpus.corpus import NOTHING, SPLITS, Corpus, Ragged, distinct, reading_arrays
 from dialogym.corpus.text import proxy_skeleton, tokenize
 from dialogym.errors import DialogymError
 from dialogym.files import read_manifest, write_manifest
@@ -112,13 +112,6 @@ class Words:
 
     def lengths(self, turns: np.ndarray) -> np.ndarray:
         return self._rows.offsets[turns + 1] - self._rows.offsets[turns]
-
-
-def distinct(ids: np.ndarray) -> np.ndarray:
-    """Each row's words once, in any order, with 0 for the rest."""
-    ordered = np.sort(ids, -1)
-    ordered[..., 1:] *= ordered[..., 1:] != ordered[..., :-1]
-    return ordered
 
 
 def occurrences(words: np.ndarray, texts: np.ndarray) -> np.ndarray:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, embedding_bag, pad
 
-from dialogym.corpus.corpus import NOTHING, Corpus
-from dialogym.corpus.retrieval import QueryRetriever, distinct, occurrences
+from dialogym.corpus.corpus import NOTHING, Corpus, distinct
+from dialogym.corpus.retrieval import QueryRetriever, occurrences
 from dialogym.corpus.text import END, PAD, tokenize
 from dialogym.models.devices import seed_stage
 from dialogym.models.fitting import Batches, fit

@@ -259,15 +259,15 @@ class Dashboard(_Display):
             title += f" · tied groups {stage.recent('tied_groups'):.0%}"
         terms = [(name.removeprefix("reward/"), name) for name in stage.curves if name.startswith("reward/")]
         reward = self._panel(Group(self._curve(stage, "reward"), self._sparklines(stage, terms)), title)
+        priced = [name for name, curve in stage.curves.items() if name.startswith("price/") and any(curve)]
+        prices = [f"{name.removeprefix('price/')}={stage.recent(name):.2f}" for name in priced]
+        guards = [plain(f"guards' prices: {'  '.join(prices)}")] if prices else []
         if any(name.startswith(("masker/", "generator/")) for name in stage.curves):
             agents = ("masker", "generator")
             figures = [(label, f"{agent}/{name}") for name, label in _AGENT_FIGURES.items() for agent in agents]
             figures += [("words kept", "keep_share"), ("length", "length")]
-            return [reward, self._panel(self._sparklines(stage, figures, agents), "agents")]
+            return [reward, self._panel(Group(self._sparklines(stage, figures, agents), *guards), "agents")]
         figures = [(_SHORT_LABELS.get(name, name.replace("_", " ")), name) for name in stage.figures(*_SHOWN_ELSEWHERE)]
-        priced = {name.removeprefix("price/"): name for name in stage.curves if name.startswith("price/")}
-        prices = [f"{label}={stage.recent(name):.2f}" for label, name in priced.items()]
-        guards = [plain(f"guards' prices: {'  '.join(prices)}")] if prices else []
         return [reward, self._panel(Group(self._sparklines(stage, figures), *guards), "agent")]
 
     def _sparklines(self, stage: _Stage, figures: list[tuple[str, str]], heads: Sequence[str] = ()) -> Text:
