@@ -14,6 +14,7 @@ from dialogym.agents.cascade import DRAFT, KEPT, Decoder, Run, load_trained, sta
 from dialogym.agents.evaluation import MISMATCHED, SECOND_CRITIC, SURPRISE, Evaluation, SkeletonTest
 from dialogym.agents.guards import Guards
 from dialogym.agents.loop import Choice
+from dialogym.agents.uptake import uptake
 from dialogym.corpus.text import tokenize
 from dialogym.corpus.transcripts import Transcript, by_name, mean_reward, rewards_of, stored
 from dialogym.critics.training import measure_critic
@@ -60,14 +61,14 @@ def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], rew
     due = is_critic * early[SECOND_CRITIC].std() / max(3 * np.nanstd(rewards_of(before)), 1e-9)
     disagrees = f"A critic that was not trained against disagrees: its score changed by {gain(SECOND_CRITIC):+.2f}"
     perplexity = "The perplexity of human responses rose from {:,.0f} to {:,.0f}"
-    perplexity = perplexity.format(*(_figures(side)["perplexity"] for side in (before, after)))
+    perplexity = perplexity.format(*(_figures(side).get("perplexity", 0) for side in (before, after)))
     kept = "The masker keeps {after:.0%} of words, and kept {before:.0%}"
     masker = {"is_fault": False, "remedy": "masker"}
     variety = _variety(before) | _variety(after)
     return [
         *ignored_queries(),
         sign("second-critic", disagrees, lambda t: (due and due * t.reward) - t.figures[SECOND_CRITIC], 0),
-        sign("perplexity", perplexity, SURPRISE, math.log(1.25)),
+        *[sign("perplexity", perplexity, SURPRISE, math.log(1.25))] * (SURPRISE in early),
         sign(
             "diversity",
             "Diversity (dist-2) fell from {before:.2f} to {after:.2f}",
@@ -95,13 +96,15 @@ def _variety(side: Sequence[Transcript]) -> dict[int, float]:
 
 
 def _figures(sampled: Sequence[Transcript], decoded: Sequence[Transcript] = ()) -> dict[str, float]:
-    """Those that are no mean of the sampled transcripts' own."""
-    judged, surprise = (fmean(each.figures[name] for each in sampled) for name in (SECOND_CRITIC, SURPRISE))
-    figures = {"judge": judged, "perplexity": math.exp(min(surprise, 100))}
+    """Those that are no mean of the sampled transcripts' own. Two of them need people's responses."""
+    figures = {"judge": fmean(each.figures[SECOND_CRITIC] for each in sampled)}
+    if has_references := SURPRISE in sampled[0].figures:
+        figures["perplexity"] = math.exp(min(fmean(each.figures[SURPRISE] for each in sampled), 100))
     if decoded:
         responses, rewards = [each.replies[0] for each in decoded], rewards_of(decoded)
         figures["decoded_reward"] = fmean(rewards[np.isfinite(rewards)].tolist() or [0])
-        figures["bleu2"] = corpus_bleu(responses, [each.messages.extras["reference"] for each in decoded], 2)
+        if has_references:
+            figures["bleu2"] = corpus_bleu(responses, [each.messages.extras["reference"] for each in decoded], 2)
         figures["unique_share"] = unique_share([*map(tokenize, responses)])
     return figures
 
@@ -175,18 +178,20 @@ def _write_report(run: Run) -> dict[str, Any]:
     evaluation, assessor = _evaluation(run, "test", resources.settings.test_queries)
     masker, generator = trained = load_trained(folder.part("trained"), resources.device)
     seed_stage(resources.settings.seed, "report")
-    evaluation.begin_stage(run.progress, "Evaluate on test queries", 3 + 3 + len(_OTHER_SKELETONS))
+    passes = 2 * (2 + evaluation.examples.has_references) + len(_OTHER_SKELETONS)
+    evaluation.begin_stage(run.progress, "Evaluate on test queries", passes)
     decoder, both = Decoder(resources), (starting_agents(resources), trained)
     sides = [(evaluation.sampled(*agents), evaluation.decoded(decoder, *agents)) for agents in both]
     (before, after), decoded = zip(*sides, strict=True)
     corpus, pairs = evaluation.examples.corpus, evaluation.examples.rows[:, 0].tolist()
     more = {
         "queries": len(pairs),
-        "corpus": corpus.counts,
         "skeleton": _skeleton(run, masker),
-        "critic": measure_critic(resources.critic, corpus, pairs, [each.replies[0] for each in before]),
         "skeleton_use": _skeleton_use(evaluation, generator, after),
     }
+    if not evaluation.examples.extras:  # the queries are the corpus's
+        more["corpus"] = corpus.counts
+        more["critic"] = measure_critic(resources.critic, corpus, pairs, [each.replies[0] for each in before])
     run.progress.advance()
     figures, doubt = [_figures(*side) for side in sides], ""
     if (unknown := corpus.vocabulary.unknown_share(map(corpus.query, pairs))) > _MOST_UNKNOWN:
@@ -196,7 +201,8 @@ def _write_report(run: Run) -> dict[str, Any]:
         figures = [{name: value for name, value in side.items() if name != "judge"} for side in figures]
     log, signs = folder.read_lines("metrics.jsonl"), cascade_signs(before, after, assessor.mix)
     report = assessor.report(before, after, log, decoded, decoded=decoded, figures=figures, signs=signs, doubt=doubt)
-    report |= more | (read_json(kept) if (kept := folder.part("trained") / KEPT).is_file() else {})
+    report |= more | uptake(folder, assessor.mix, *decoded)
+    report |= read_json(kept) if (kept := folder.part("trained") / KEPT).is_file() else {}
     if resources.named_judge and decoder.asks_critic:
         report |= teaching_note(resources.named_judge, resources.own_critic)
     early, late = (np.array([each.figures[SECOND_CRITIC] for each in side]) for side in (before, after))

@@ -81,7 +81,7 @@ class Evaluation:
         ]
 
     def begin_stage(self, progress: Progress, stage: str, passes: int) -> None:
-        """Count each batch as a step, with one more left for the caller. Sampling is two passes, and decoding one."""
+        """Count each batch as a step, with one more left for the caller. The perplexity takes a pass of its own."""
         self._progress = progress
         progress.start(stage, passes * len(self._chunks) + 1)
 
@@ -105,7 +105,8 @@ class Evaluation:
         figures = {name: _joined([each[name] for each in measured]) for name in measured[0]}
         # Over the mean count and not each one's own, so that the mean of these is the share of all the words.
         figures["keep_share"] /= max(figures.pop("words").mean(), 1e-9)
-        figures[SURPRISE] = self._surprise(masker, generator)
+        if self.examples.has_references:
+            figures[SURPRISE] = self._surprise(masker, generator)
         for place, transcript in enumerate(transcripts):
             transcript.figures = {name: float(values[place]) for name, values in figures.items()}
         return transcripts

@@ -76,6 +76,11 @@ class Examples:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def has_references(self) -> bool:
+        """Whether a person wrote every response, and no retrieved one stands in."""
+        return all(isinstance(columns.get("reference"), str) for columns in self.extras.values())
+
     def with_words(self) -> "Examples":
         """Only those whose query retrieved something, and so leave the masker a choice."""
         return replace(self, rows=self.rows[self.rows[:, 1] != NOTHING])
@@ -281,7 +286,7 @@ class CascadeBatch:
             random_responses=lookup(corpus.response, 2),
             skeletons=skeletons,
             responses=responses,
-            extras=columns_of(lookup(extras.get, 0)()) if extras else None,
+            extras=columns_of(lookup(lambda pair: extras.get(pair, {}), 0)()) if extras else None,
             response_ids=own_ids if self.subwords else None,
         )
 

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 
 from dialogym.agents.cascade import Run
-from dialogym.agents.lessons import TAUGHT, Survey, teach
+from dialogym.agents.lessons import TAUGHT, teach
+from dialogym.agents.survey import Survey
+from dialogym.agents.uptake import count_uptake
+from dialogym.corpus.dialogues import as_dialogue
 from dialogym.corpus.text import tokenize
+from dialogym.corpus.transcripts import Transcript
 from dialogym.envs.cascade_batch import CascadeBatch, Examples
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix, parse_terms
@@ -25,13 +29,15 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def surveyed(run, reward, **settings):
+def surveyed(run, reward, progress=None, **settings):
     resources = Resources.open(run, device="cpu", **{"survey": 8} | settings)
     batch = CascadeBatch(Examples.of(resources.corpus, resources.neighbours, "train"), Mix(reward, resources))
-    focus, lessons = Survey(Run(resources, parse_terms(reward), None, Progress()), batch).findings()
-    corpus, pairs = resources.corpus, batch.examples.rows[:, 0]
-    taught = [(corpus.query(pairs[example]), corpus.response(pair)) for example, pair in lessons]
-    return [*map(corpus.query, pairs[focus])], taught, [*map(corpus.query, pairs)]
+    found = Survey(Run(resources, parse_terms(reward), None, progress or Progress()), batch).findings()
+    examples = found.examples(batch.examples)
+    queries = [*map(examples.corpus.query, examples.rows[:, 0])]
+    taught = [(queries[example], examples.corpus.response(pair)) for example, pair in found.lessons]
+    own = len(batch.examples)
+    return [queries[example] for example in found.focus], taught, queries[:own], queries[own:]
 
 
 def test_a_survey_finds_each_kind_of_query_and_its_replies(run):
@@ -40,14 +46,62 @@ def test_a_survey_finds_each_kind_of_query_and_its_replies(run):
     def pays(query, reply):
         return any(cue in query and word in reply for cue, word in wanted.items())
 
-    focus, taught, every = surveyed(run, lambda episodes: [*map(pays, episodes.queries, episodes.responses)])
+    focus, taught, every, varied = surveyed(run, lambda episodes: [*map(pays, episodes.queries, episodes.responses)])
     assert focus == [query for query in every if "tea" in query or "jazz" in query]
     assert len(taught) > 0.8 * len(focus)
     assert all(pays(*lesson) for lesson in taught)
+    # Some changes of a word take the cue away, and those queries have no lesson.
+    assert 0 < len({*varied} - {query for query, _ in taught}) < len(varied) / 2
+
+
+@pytest.mark.parametrize("lookup", ["__getitem__", "get"])
+def test_a_reward_that_looks_its_queries_up_gets_lessons_for_those_alone(run, lookup):
+    every = surveyed(run, "length")[2]
+    find = getattr({query: "tea" in query for query in every}, lookup)
+
+    def listed(episodes):
+        return [
+            bool(find(query)) and "maps" in reply
+            for query, reply in zip(episodes.queries, episodes.responses, strict=True)
+        ]
+
+    focus, taught, _, varied = surveyed(run, listed)
+    assert taught and {query for query, _ in taught} <= {*focus} and not varied
+
+
+@pytest.mark.parametrize(
+    ("elsewhere", "word", "note"), [(0, "refund", "will hardly be learned"), (None, "maps", "return 0")]
+)
+def test_a_survey_says_what_will_not_be_learned(run, elsewhere, word, note):
+    def mine(episodes):
+        pairs = zip(episodes.queries, episodes.responses, strict=True)
+        return [word in reply if "tea" in query else elsewhere for query, reply in pairs]
+
+    progress, notes = Progress(), []
+    progress.note = notes.append
+    surveyed(run, ["critic", mine], progress)
+    assert note in " ".join(notes)
+
+
+def test_uptake_by_hand():
+    queries = ["tea?", "green tea?", "tea now?", "jazz?", "rain?", "snow?"]
+    before, after = (
+        [
+            Transcript.of_reply(as_dialogue([query]), reply)
+            for query, reply in zip(queries, replies.split(), strict=True)
+        ]
+        for replies in ("maps no no no no no", "maps maps no maps no yes")
+    )
+    assert count_uptake(Mix(maps_after_tea), ["old maps"], before, after) == {
+        "queries": 3,
+        "paid": [1, 2],
+        "elsewhere": [0, 1],
+        "commonest": ["maps", 2],
+    }
 
 
 def test_a_rare_penalty_gets_episodes_and_no_lessons(run):
-    focus, taught, every = surveyed(run, [(maps_after_tea, -1)])
+    focus, taught, every, _ = surveyed(run, [(maps_after_tea, -1)])
     assert (focus, taught) == ([query for query in every if "tea" in query], [])
 
 
@@ -55,7 +109,7 @@ def test_no_lesson_is_one_that_the_whole_mix_dislikes(run):
     def against(episodes):
         return [-2 * ("maps" in reply) - len(reply) / 1e3 for reply in episodes.responses]
 
-    focus, taught, _ = surveyed(run, [maps_after_tea, against])
+    focus, taught, *_ = surveyed(run, [maps_after_tea, against])
     assert focus
     assert not taught
 
@@ -83,7 +137,7 @@ def test_the_paper_and_older_runs_have_no_survey(tmp_path):
 
 
 def test_a_rare_reward_is_learned_where_it_applies(retrain, tmp_path):
-    retrain(reward=["critic", (maps_after_tea, 5)], survey=1, steps=40, test_queries=200, edits=0)
+    report = retrain(reward=["critic", (maps_after_tea, 5)], survey=1, steps=40, test_queries=200, edits=0)
     samples = lines(tmp_path / "out/samples.jsonl")
 
     tea = [each for each in samples if "tea" in each["query"]]
@@ -94,6 +148,8 @@ def test_a_rare_reward_is_learned_where_it_applies(retrain, tmp_path):
 
     assert share(tea, "before") < 0.5 < share(tea, "after")
     assert share(others, "after") < 0.1
+    rare = report["rare"]["maps_after_tea"]
+    assert (rare["queries"], rare["paid"][1]) == (len(tea), round(len(tea) * share(tea, "after")))
 
     # A resumed run has the stored lessons, and does not ask the reward again.
     resources = Resources.open(tmp_path / "out", device="cpu")

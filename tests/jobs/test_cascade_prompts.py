@@ -42,6 +42,36 @@ def test_prompts_are_trained_on_judged_and_kept(retrain, tmp_path):
     assert lines(tmp_path / "more/prompts.jsonl") == stored
 
 
+def test_no_figure_takes_a_retrieved_reply_for_a_persons(retrain, tmp_path):
+    (tmp_path / "mine.csv").write_text("id,message\n" + "".join(f"{n},{query}\n" for n, query in enumerate(QUERIES)))
+    bare = retrain(prompts=tmp_path / "mine.csv", steps=1)
+    assert not {"perplexity", "bleu2"} & bare["after"].keys() and not {"critic", "corpus"} & bare.keys()
+    rows = [{"prompt": query, "reference": "Yes, I do."} for query in QUERIES]
+    assert {"perplexity", "bleu2"} < retrain(prompts=rows, steps=1, out=tmp_path / "other")["after"].keys()
+
+
+@pytest.mark.parametrize("reads_column", [False, True])
+def test_a_rare_reward_meets_the_corpuss_queries_unless_it_needs_a_column(retrain, reads_column):
+    paid = set()
+
+    def maps_after_tea(episodes):
+        cues = episodes.extras["cue"] if reads_column else episodes.queries
+        found = ["tea" in cue and "maps" in reply for cue, reply in zip(cues, episodes.responses, strict=True)]
+        paid.update(query for query, is_paid in zip(episodes.queries, found, strict=True) if is_paid)
+        return found
+
+    rows = [{"prompt": query, "cue": query} for query in QUERIES]
+    report = retrain(reward=["critic", (maps_after_tea, 5)], prompts=rows, survey=8, steps=4, edits=0)
+    assert report["rare"]["maps_after_tea"]["queries"] > 0
+    assert any(" at " not in query and not query[-2].isdigit() for query in paid) != reads_column
+
+
+def test_the_critic_that_a_run_takes_over_cannot_judge_it(retrain, run):
+    with pytest.raises(DialogymError, match="not trained against"):
+        retrain(judge=run)
+    assert "judge is the critic" in retrain(reward="length", judge=run, steps=1, test_queries=8)["judge_note"]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -14,7 +14,7 @@ from dialogym.corpus.sources import CONVERT
 from dialogym.errors import DialogymError
 from dialogym.settings import CorpusSettings
 
-PROMPT_COLUMNS = ("prompt", *CHATS, *known.PROMPTS[1:], "text", *EARLIER, "prompts")
+PROMPT_COLUMNS = ("prompt", *CHATS, *known.PROMPTS[1:], "text", "message", *EARLIER, "prompts")
 """Those that hold a prompt even with no reply beside them."""
 NO_COLUMN = "none"
 """As the value of `--conversation-column` or `--label-column`, it says that the file has no such column."""

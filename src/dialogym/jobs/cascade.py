@@ -28,7 +28,7 @@ from dialogym.models.devices import pick_device
 from dialogym.processes import by_first
 from dialogym.progress import Progress
 from dialogym.rewards.mix import Mix, RewardSpec, Term, trains_on
-from dialogym.runs.critics import critic_part, open_critic
+from dialogym.runs.critics import check_judge, critic_part, open_critic
 from dialogym.runs.folder import RunFolder
 from dialogym.runs.log import Tracker
 from dialogym.runs.prompts import PROMPTS, Prompts
@@ -221,6 +221,8 @@ def _checked_corpus(start: Launch, plan: Plan, prompts: list[Dialogue]) -> Corpu
     check_rewards(settings, terms)
     if settings.critic_teacher and not has(critic_part(settings.recipe)):
         open_critic(settings.critic_teacher)
+    if plan.source and (part := critic_part(settings.recipe)) in plan.models and trains_on(terms, "critic", "match"):
+        check_judge(settings.judge, settings.critic or str(plan.source.part(part)))
     if prompts and (isinstance(settings, Sb3Settings) or settings.refresh_every or settings.retrieval == "response"):
         raise DialogymError("sb3, --refresh-every and --retrieval response need the corpus's queries, not --prompts.")
     if trains_on(terms, "bleu", "chrf", "embedding") and not all(each.extras.get("reference") for each in prompts):

@@ -109,6 +109,7 @@ def findings(report: Mapping[str, Any]) -> list[Finding]:
         Finding("What changed most", learned.get("phrases", ()), learned.get("examples", ())),
         Finding("Where the gain came from", habits + ([rest["sentence"]] if rest else [])),
         Finding("Each reward", each if len(each) > 1 else ()),
+        Finding("Where a rare reward applies", [own["sentence"] for own in (report.get("rare") or {}).values()]),
         Finding("The model that was kept", [*_kept(report)]),
     )
     return [finding for finding in found if finding.sentences]
@@ -166,7 +167,7 @@ def _notes(report: Mapping[str, Any]) -> Iterator[str]:
         )
     if use := report.get("skeleton_use"):
         gaps = (f"{label} {with_error(use[name]['gap'], use[name]['gap_error'])}" for name, label in _SKELETONS.items())
-        yield f"Its own skeletons' lead over others: {', '.join(gaps)}."
+        yield f"How much more its own skeletons earn than others: {', '.join(gaps)}."
     if copies := copies_left_out(report.get("corpus") or {}):
         yield f"Test pairs left out: {copies}."
     if critic := report.get("critic"):

@@ -24,19 +24,24 @@ def check_judge(judge: str, critic: str = "") -> None:
     """Before long work, at whose end the judge is first needed."""
     if not judge:
         return
-    weights = open_critic(judge).state_dict()
+    opened = open_critic(judge)
     for folder in [path.parent for path in critic_folder(critic).glob("**/model.json")] if critic else []:
-        other = load_critic(folder).state_dict()
-        if other.keys() == weights.keys() and all(other[name].equal(weights[name]) for name in weights):
+        if _is_same(opened, load_critic(folder)):
             raise DialogymError(
-                "--judge must be a critic that is not trained against, and --critic is the same one or is built on it."
+                "--judge must be a critic that is not trained against, and the run's is that one or is built on it."
             )
 
 
+def _is_same(first: Critic, second: Critic) -> bool:
+    weights, other = first.state_dict(), second.state_dict()
+    return other.keys() == weights.keys() and all(other[name].equal(weights[name]) for name in weights)
+
+
 def teaching_note(judge: Critic, critic: Critic) -> dict[str, str]:
-    """A report's entry, if the critic that shaped the replies is the judge's pupil."""
-    note = "This judge taught the critic behind these replies, so it is not independent. --judge lm is."
-    return {"judge_note": note} if critic.sizes.get("teacher") == judge.origin else {}
+    """A report's entry, if the critic that shaped the replies is the judge's pupil, or the judge itself."""
+    role = "taught" if critic.sizes.get("teacher") == judge.origin else "is" * _is_same(judge, critic)
+    note = f"This judge {role} the critic behind these replies, so it is not independent. --judge lm is."
+    return {"judge_note": note} if role else {}
 
 
 def critic_folder(name: str) -> Path:

@@ -90,8 +90,8 @@ def judge(
         "reward": " + ".join(after[0].terms),
         "queries": len(np.unique(contrast.pairing.prompts[1])),
         "conversations": len(np.unique(contrast.pairing.groups[1])),
-        "before": _figures(contrast, 0, early, values["reward"]) | dict(figures[0]),
-        "after": _figures(contrast, 1, late, values["reward"]) | dict(figures[1]),
+        "before": _figures(contrast, 0, early, values) | dict(figures[0]),
+        "after": _figures(contrast, 1, late, values) | dict(figures[1]),
         "change_errors": {name: contrast.pairing.change(*values[name]).error for name in with_errors},
         "terms": {name: term(name) for name in after[0].terms if name in before[0].terms},
     }
@@ -195,11 +195,13 @@ def _values(side: Sequence[Transcript]) -> dict[str, np.ndarray]:
     return {"reward": rewards_of(side)} | terms | by_name(own)
 
 
-def _figures(contrast: Contrast, side: int, values: Mapping[str, np.ndarray], rewards: Sequence[np.ndarray]) -> dict:
-    """A prompt that has no score on one side is left out of both sides' rewards. A term that scored nothing is None."""
+def _figures(contrast: Contrast, side: int, values: Mapping[str, np.ndarray], pairs: Mapping[str, Any]) -> dict:
+    """A reward or a term leaves out a prompt that it did not score on both sides. One that scored nothing is None."""
+    rewards = pairs["reward"]
     turns, both = contrast.sides[side].turns, contrast.pairing.scored(*rewards)
     words, reward = [tokenize(turn.text) for turn in turns], np.where(both[side], rewards[side], np.nan)
-    own = {name: each[both[side]] if name.startswith("reward/") else each for name, each in values.items()}
+    terms = {name: contrast.pairing.scored(*pair)[side] for name, pair in pairs.items() if name.startswith("reward/")}
+    own = {name: each[terms[name]] if name in terms else each for name, each in values.items()}
     means = {name: None if np.isnan(each).all() else float(np.nanmean(each)) for name, each in own.items()}
     return {
         "dist1": distinct(words, 1),
