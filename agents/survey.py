@@ -99,16 +99,18 @@ class Survey:
             sign, reply, stage = np.sign(leads[row, column]), said[row, column], f"of kind {kind} for {term.name}"
             alike = sign * (self._paid(alone, queries, reply, f"Find queries {stage}") - usual) > 0
             leads[row], leads[alike] = 0, 0
-            if sign > 0 or alike.mean() < FOCUS:
-                focus = np.union1d(focus, queries[alike])
             if sign > 0:
                 pool, asked, level = np.union1d(self._replies, said[:, 0]), queries[alike], usual[alike]
                 lead = self._paid(alone, queries[row], pool, f"Find replies {stage}") - usual[row]
+                if (lead > 0).mean() > 0.5:  # an ordinary reply, beside which the query's others drew a rare penalty
+                    continue
                 if len(self._further) and self._reads_any_query:
                     paid, random = self._beside_random(alone, self._further, reply, f"Find more queries {stage}")
                     asked, level = np.append(asked, self._further[paid]), np.append(level, random[paid])
                 self._choose(alone, asked, level, pool[lead > 0], lead[lead > 0])
                 self._found.cues.setdefault(term.name, []).append(self._own.corpus.response(reply))
+            if sign > 0 or alike.mean() < FOCUS:
+                focus = np.union1d(focus, queries[alike])
         self._found = self._found._replace(focus=np.union1d(self._found.focus, focus))
         note(f"The survey found {len(focus):,} queries where {term.name} applies.")
 
@@ -136,7 +138,7 @@ class Survey:
         self._found = self._found._replace(lessons=np.concatenate([self._found.lessons, best[gains.max(1) > 0]]))
 
     def _with_variants(self) -> Findings:
-        """They show which word matters. Without them, a lesson for "I got promoted" is one for "I got fired" too."""
+        """They show which word matters, or a lesson for "I won the race" is one for "I lost the race" too."""
         found, examples, mix, rng = self._found, self._batch.examples, self._batch.reward, self._rng
         corpus, lessons = examples.corpus, rng.choice(found.lessons, min(_VARIANTS, self._size))
         words, variants = rng.choice([word for word in corpus.vocabulary.words if word[0].isalnum()], len(lessons)), []

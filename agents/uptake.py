@@ -18,7 +18,7 @@ from dialogym.models.state import undone
 from dialogym.rewards.mix import Mix
 from dialogym.runs.folder import RunFolder
 
-_FEW = 10
+_FEW, _USUAL = 10, 9  # queries; and the replies of which the usual one is the median
 
 
 def uptake(folder: RunFolder, mix: Mix, before: Sequence[Transcript], after: Sequence[Transcript]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def count_uptake(
         return rewards_of(scored([*map(Transcript.of_reply, prompts, texts)], alone))
 
     early, late = ([each.replies[0] for each in side] for side in (before, after))
-    usual = usual_of(np.column_stack([paid(after, early[shift:] + early[:shift]) for shift in (1, 2, 3)]))
+    usual = usual_of(np.column_stack([paid(after, early[shift:] + early[:shift]) for shift in range(1, _USUAL + 1)]))
     kinds = np.array([paid(after, [cue] * len(after)) > usual for cue in cues])
     applies, firsts = kinds.any(0), kinds.argmax(1)[kinds.any(1)]
 

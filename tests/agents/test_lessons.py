@@ -1,6 +1,7 @@
 """A reward that applies to few queries."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -103,6 +104,19 @@ def test_uptake_by_hand():
 def test_a_rare_penalty_gets_episodes_and_no_lessons(run):
     focus, taught, every, _ = surveyed(run, [(maps_after_tea, -1)])
     assert (focus, taught) == ([query for query in every if "tea" in query], [])
+
+
+def test_a_penalty_elsewhere_makes_no_ordinary_reply_a_lesson(run):
+    def is_rare(reply):
+        return zlib.crc32(reply.encode()) % 27 == 0
+
+    def only_after_tea(episodes):
+        pairs = zip(episodes.queries, episodes.responses, strict=True)
+        return [is_rare(reply) * (1 if "tea" in query else -1) for query, reply in pairs]
+
+    focus, taught, *_ = surveyed(run, only_after_tea, survey=1, steps=10)
+    assert focus and all("tea" in query for query in focus)
+    assert taught and all(is_rare(reply) for _, reply in taught)
 
 
 def test_no_lesson_is_one_that_the_whole_mix_dislikes(run):
