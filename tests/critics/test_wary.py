@@ -58,7 +58,7 @@ def test_a_graft_has_the_querys_rarest_word(resources):
 
 
 def test_it_comes_to_suspect_what_the_agents_say(sense, resources):
-    trick = "Yes, I love tea today!"
+    trick = "No, cats is dull still."  # no person in the corpus says so, or honest replies would speak for it
     before, after = (schooled(sense, resources.corpus, trick=each)(trick).item() for each in (None, trick))
     assert after < before - 0.5 and before <= 0
 

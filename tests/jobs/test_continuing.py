@@ -18,7 +18,7 @@ def go_on(earlier, out, **options):
 
 
 def test_a_continued_run_starts_where_the_first_ended_with_its_reward_and_its_anchor(retrain, tmp_path):
-    first = retrain("first", reward="length", generator_rate=0.01, masker_rate=0.02)
+    first = retrain("first", reward="length", generator_rate=0.01, masker_rate=0.02, patience=0)
     with pytest.raises(KeyboardInterrupt):
         go_on(tmp_path / "first", tmp_path / "second", steps=2, checkpoint_seconds=0, callback=stop_at_step_two)
     samples = RunFolder(tmp_path / "first").read_lines("samples.jsonl")
@@ -26,7 +26,8 @@ def test_a_continued_run_starts_where_the_first_ended_with_its_reward_and_its_an
     shutil.rmtree(tmp_path / "first")
     second = dialogym.train(out=tmp_path / "second", resume=True, progress=Progress())
 
-    assert first["before"]["reward"] != first["after"]["reward"] == second["before"]["reward"]
+    assert first["before"]["perplexity"] != first["after"]["perplexity"] == second["before"]["perplexity"]
+    assert first["after"]["reward"] == second["before"]["reward"]
     folder = RunFolder(tmp_path / "second")
     assert (folder.settings().reward, folder.settings().generator_rate) == (["length"], 0.01)
     assert (folder.path / "pretrained/generator/weights.safetensors").read_bytes() == anchor

@@ -100,7 +100,7 @@ def test_a_tuned_model_learns_a_reward_and_loads_as_a_hugging_face_model(tuned, 
     assert cli("chat", tmp_path / "out", stdin="Do you like tea now, Bob?\n\n").out.count("\n") == 2
     samples = [json.loads(line) for line in (tmp_path / "out/samples.jsonl").read_text().splitlines()]
     for stage in ("before", "after"):
-        replies = dialogym.load(tmp_path / "out", stage).respond([row["query"] for row in samples])
+        replies = dialogym.load(tmp_path / "out", stage).respond([[*row["context"], row["query"]] for row in samples])
         assert replies == [row[stage] for row in samples]
     again = dialogym.train(exclaims, continue_from=tmp_path / "out", out=tmp_path / "on", steps=1, progress=Progress())
     assert again["before"]["reward"] == report["after"]["reward"]

@@ -42,4 +42,5 @@ def test_a_callback_that_raises_is_named_once_and_costs_no_training(run, tmp_pat
     train_sb3(run=run, out=tmp_path / "out", callback=lambda row: steps.append(row["step"]) + 1, **options)
     assert (steps, capsys.readouterr().err.count("The callback raised TypeError")) == ([0, 1, 2], 1)
     samples = [json.loads(line) for line in (tmp_path / "out/samples.jsonl").read_text().splitlines()]
-    assert dialogym.load(tmp_path / "out").respond([row["query"] for row in samples]) == [r["after"] for r in samples]
+    talks = [[*row["context"], row["query"]] for row in samples]
+    assert dialogym.load(tmp_path / "out").respond(talks) == [row["after"] for row in samples]
