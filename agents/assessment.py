@@ -55,20 +55,23 @@ def cascade_signs(before: Sequence[Transcript], after: Sequence[Transcript], rew
                 finding += ": the agents are learning what it likes in any response"
                 yield sign("ignored-query", finding, partial(_ignores, name), 0)
 
+    def perplexity() -> Sign:
+        first, last = (_figures(side)["perplexity"] for side in (before, after))
+        finding = f"The perplexity of human responses rose from {first:,.0f} to {last:,.0f}"
+        return sign("perplexity", finding, SURPRISE, math.log(1.25))
+
     # Another reward need not please a critic, only not displease it. A critic's gain should show in a second one,
     # each in its own standard deviations.
     is_critic = all(trains_on([term], "critic", "match") for term in reward.terms if term.weight)
     due = is_critic * early[SECOND_CRITIC].std() / max(3 * np.nanstd(rewards_of(before)), 1e-9)
     disagrees = f"A critic that was not trained against disagrees: its score changed by {gain(SECOND_CRITIC):+.2f}"
-    perplexity = "The perplexity of human responses rose from {:,.0f} to {:,.0f}"
-    perplexity = perplexity.format(*(_figures(side).get("perplexity", 0) for side in (before, after)))
     kept = "The masker keeps {after:.0%} of words, and kept {before:.0%}"
     masker = {"is_fault": False, "remedy": "masker"}
     variety = _variety(before) | _variety(after)
     return [
         *ignored_queries(),
         sign("second-critic", disagrees, lambda t: (due and due * t.reward) - t.figures[SECOND_CRITIC], 0),
-        *[sign("perplexity", perplexity, SURPRISE, math.log(1.25))] * (SURPRISE in early),
+        *([perplexity()] if SURPRISE in early else []),
         sign(
             "diversity",
             "Diversity (dist-2) fell from {before:.2f} to {after:.2f}",

@@ -49,7 +49,7 @@ def test_a_survey_finds_each_kind_of_query_and_its_replies(run):
 
     focus, taught, every, varied = surveyed(run, lambda episodes: [*map(pays, episodes.queries, episodes.responses)])
     assert focus == [query for query in every if "tea" in query or "jazz" in query]
-    assert len(taught) > 0.8 * len(focus)
+    assert len({*focus} & {query for query, _ in taught}) > 0.8 * len({*focus})
     assert all(pays(*lesson) for lesson in taught)
     # Some changes of a word take the cue away, and those queries have no lesson.
     assert 0 < len({*varied} - {query for query, _ in taught}) < len(varied) / 2

@@ -214,15 +214,16 @@ def _prompts(start: Launch, settings: Settings) -> Prompts:
 def _checked_corpus(start: Launch, plan: Plan, prompts: list[Dialogue]) -> Corpus:
     """Every check, from the quickest to those that need the corpus."""
     settings, terms, baseline = plan.settings, start.terms(plan.settings), None
+    own_critic = critic_part(settings.recipe)
 
     def has(part: str) -> bool:
         return part in plan.models or start.folder.has(part)
 
     check_rewards(settings, terms)
-    if settings.critic_teacher and not has(critic_part(settings.recipe)):
+    if settings.critic_teacher and not has(own_critic):
         open_critic(settings.critic_teacher)
-    if plan.source and (part := critic_part(settings.recipe)) in plan.models and trains_on(terms, "critic", "match"):
-        check_judge(settings.judge, settings.critic or str(plan.source.part(part)))
+    if plan.source and own_critic in plan.models and not settings.critic and trains_on(terms, "critic", "match"):
+        check_judge(settings.judge, str(plan.source.part(own_critic)))
     if prompts and (isinstance(settings, Sb3Settings) or settings.refresh_every or settings.retrieval == "response"):
         raise DialogymError("sb3, --refresh-every and --retrieval response need the corpus's queries, not --prompts.")
     if trains_on(terms, "bleu", "chrf", "embedding") and not all(each.extras.get("reference") for each in prompts):
